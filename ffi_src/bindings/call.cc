@@ -1,0 +1,137 @@
+// The only file that includes XLA: one handler signature serves every binding.
+#include "bindings/call.h"
+
+#include <algorithm>
+
+#include "xla/ffi/api/ffi.h"
+
+namespace ffi = xla::ffi;
+
+namespace jaxkern {
+
+struct Call::Frame {
+  Executor executor;
+  ffi::RemainingArgs operands;
+  ffi::RemainingRets results;
+  ffi::Dictionary attributes;
+};
+
+namespace {
+
+#ifdef JAXKERN_CUDA
+constexpr const char* kDescription = JAXKERN_CUDA;
+using Context = ffi::PlatformStream<Executor>;
+
+Executor to_executor(Executor stream) { return stream; }
+#else
+constexpr const char* kDescription = "C++";
+using Context = ffi::ThreadPool;
+
+ThreadPool to_executor(ffi::ThreadPool& pool) {
+  return {pool.num_threads(), [&](std::function<void()> task) { pool.Schedule(std::move(task)); }};
+}
+#endif
+
+// XLA partitions a custom call only along its leading axes, so under a mesh the axis that the
+// kernel needs whole is shown last, with a layout that leaves the bytes where they are. This undoes
+// that.
+Array to_array(std::string_view name, ffi::AnyBuffer buffer, const ffi::Dictionary& attributes) {
+  Shape shape(buffer.dimensions().begin(), buffer.dimensions().end());
+  if (attributes.contains("axis_shown_last")) {
+    const auto axis = attributes.get<int64_t>("axis_shown_last");
+    require(axis.has_value() && *axis < 0 && *axis >= -std::ssize(shape),
+            "axis_shown_last is not an axis of ", name);
+    std::rotate(shape.end() + *axis, shape.end() - 1, shape.end());
+  }
+  return {name, DType(buffer.element_type()), std::move(shape), buffer.untyped_data()};
+}
+
+struct Entry {
+  const char* name;
+  Handler handler;
+};
+
+std::vector<Entry>& targets() {
+  static std::vector<Entry> entries;
+  return entries;
+}
+
+}  // namespace
+
+Array Call::operand(std::string_view name) {
+  const auto buffer = frame_.operands.get<ffi::AnyBuffer>(operands_++);
+  require(buffer.has_value(), "operand ", name, " is missing");
+  return to_array(name, *buffer, frame_.attributes);
+}
+
+Array Call::result(std::string_view name) {
+  auto buffer = frame_.results.get<ffi::AnyBuffer>(results_++);
+  require(buffer.has_value(), "result ", name, " is missing");
+  return to_array(name, **buffer, frame_.attributes);
+}
+
+template <class T>
+T Call::attribute(std::string_view name) const {
+  constexpr bool kIsSpan = std::is_same_v<T, std::span<const float>>;
+  using Stored = std::conditional_t<kIsSpan, ffi::Span<const float>, T>;
+  const auto value = frame_.attributes.get<Stored>(name);
+  require(value.has_value(), "attribute ", name, " is missing or has the wrong type");
+  if constexpr (kIsSpan) {
+    return {value->begin(), value->size()};
+  } else {
+    return *value;
+  }
+}
+
+template bool Call::attribute(std::string_view) const;
+template int64_t Call::attribute(std::string_view) const;
+template std::string_view Call::attribute(std::string_view) const;
+template std::span<const float> Call::attribute(std::string_view) const;
+
+Executor Call::ready() const {
+  require(operands_ == frame_.operands.size() && results_ == frame_.results.size(), "got ",
+          frame_.operands.size(), " operands and ", frame_.results.size(), " results, expected ",
+          operands_, " and ", results_);
+  return frame_.executor;
+}
+
+std::function<XLA_FFI_Error*(XLA_FFI_CallFrame*)> make_handler(const char* name, Binding binding) {
+  const auto run = [=](auto context, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                       ffi::Dictionary attributes) {
+    const auto explain = [&](const std::exception& error) {
+      return std::string("jaxkern ") + name + ": " + error.what();
+    };
+    try {
+      const Call::Frame frame{to_executor(context), operands, results, attributes};
+      Call call(frame);
+      binding(call);
+      return ffi::Error::Success();
+    } catch (const std::invalid_argument& error) {
+      return ffi::Error::InvalidArgument(explain(error));
+    } catch (const std::exception& error) {
+      return ffi::Error::Internal(explain(error));
+    }
+  };
+  // Launchers neither allocate nor synchronise, so all of them can be captured in CUDA graphs.
+  std::shared_ptr handler =
+      ffi::Ffi::Bind().Ctx<Context>().RemainingArgs().RemainingRets().Attrs().To(
+          run, {ffi::Traits::kCmdBufferCompatible});
+  return [handler](XLA_FFI_CallFrame* frame) { return handler->Call(frame); };
+}
+
+void add_target(const char* name, Handler handler) { targets().push_back({name, handler}); }
+
+// The library's one exported symbol. jaxkern/_core/library.py declares the same layout.
+struct Manifest {
+  int64_t ffi_major, ffi_minor;
+  const char* description;
+  int64_t target_count;
+  const Entry* targets;
+};
+
+extern "C" [[gnu::visibility("default")]] void jaxkern_manifest(Manifest* manifest) {
+  *manifest = {XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR, kDescription, std::ssize(targets()),
+               targets().data()};
+}
+
+}  // namespace jaxkern

@@ -1,0 +1,91 @@
+// What a binding sees of a custom call, and how it becomes a target. A binding takes its buffers
+// and attributes, checks them, fills in a launcher's struct and launches:
+//
+//   void negate(Call& call) {
+//     const Array x = call.operand("x"), y = call.result("y").like(x);
+//     jaxkern::negate(call.ready(), {x.dtype, x.size(), x.data, y.data});
+//   }
+//   const Target<negate> kNegate("negate");
+//
+// It trusts nothing, because an exported program can reach it without the checks in Python.
+#pragma once
+
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "common/dtype.h"
+#include "common/platform.h"
+
+struct XLA_FFI_CallFrame;
+struct XLA_FFI_Error;
+
+namespace jaxkern {
+
+struct Shape : std::vector<int64_t> {
+  using vector::vector;
+
+  // This shape with another size on one axis. Here and below, axes count from the end: -1 is last.
+  Shape with(int64_t axis, int64_t size) const;
+  int64_t at(int64_t axis) const;
+};
+
+std::ostream& operator<<(std::ostream&, const Shape&);
+
+// A dense row-major buffer. The checks throw, naming it, and otherwise return it.
+struct Array {
+  std::string_view name;
+  DType dtype;
+  Shape shape;
+  void* data;
+
+  const Array& of(DType) const;
+  const Array& shaped(const Shape&) const;
+  const Array& like(const Array& other) const { return of(other.dtype).shaped(other.shape); }
+
+  int64_t size() const;
+  Rows along(int64_t axis) const;
+};
+
+class Call {
+ public:
+  struct Frame;
+
+  explicit Call(const Frame& frame) : frame_(frame) {}
+
+  // The next buffer, in order. `name` is for error messages.
+  Array operand(std::string_view name);
+  Array result(std::string_view name);
+
+  // T is bool, int64_t, std::string_view or std::span<const float>.
+  template <class T>
+  T attribute(std::string_view name) const;
+
+  // Whether the derivative of operand `index` takes part in a tangent or cotangent call.
+  bool is_live(int index) const { return attribute<int64_t>("live") >> index & 1; }
+
+  // Checks that no buffer is left over, and returns where to launch.
+  Executor ready() const;
+
+ private:
+  const Frame& frame_;
+  size_t operands_ = 0, results_ = 0;
+};
+
+using Binding = void (*)(Call&);
+using Handler = XLA_FFI_Error* (*)(XLA_FFI_CallFrame*);
+
+std::function<XLA_FFI_Error*(XLA_FFI_CallFrame*)> make_handler(const char* name, Binding);
+void add_target(const char* name, Handler);
+
+// A constant of this type lists its binding among the library's targets.
+template <Binding kBinding>
+class Target {
+ public:
+  explicit Target(const char* name) {
+    static const auto handler = make_handler(name, kBinding);
+    add_target(name, [](XLA_FFI_CallFrame* frame) { return handler(frame); });
+  }
+};
+
+}  // namespace jaxkern

@@ -1,0 +1,53 @@
+// What code needs in order to be written once for host and device.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+
+#ifdef __CUDACC__
+#define JAXKERN_INLINE __host__ __device__ __forceinline__
+#else
+#define JAXKERN_INLINE inline
+#endif
+
+#if defined(__CUDA_ARCH__)
+#define JAXKERN_UNROLL _Pragma("unroll")
+#elif defined(__CUDACC__)
+#define JAXKERN_UNROLL
+#else
+#define JAXKERN_UNROLL _Pragma("GCC unroll 16")
+#endif
+
+namespace jaxkern {
+
+template <class To, class From>
+JAXKERN_INLINE To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(static_cast<void*>(&to), &from, sizeof(To));
+  return to;
+}
+
+// a * b + c. On the device it is always fused, so that code paths which repeat a sum agree to the
+// bit. The host fuses it where the instruction set can.
+template <class A, class B>
+JAXKERN_INLINE A mad(A a, B b, A c) {
+#ifdef __CUDA_ARCH__
+  return fmaf(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+template <class A, class B>
+JAXKERN_INLINE constexpr A ceil_div(A a, B b) {
+  return (a + b - 1) / b;
+}
+
+template <class A, class B>
+JAXKERN_INLINE constexpr A round_up(A a, B multiple) {
+  return ceil_div(a, multiple) * multiple;
+}
+
+}  // namespace jaxkern

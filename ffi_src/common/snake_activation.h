@@ -1,0 +1,74 @@
+// The Snake activation of one row, with its derivatives. With s, c = sin, cos(alpha * u):
+//
+//   v = u + s² / beta     dv/du = 1 + 2 alpha s c / beta
+//                         dv/dalpha = 2 u s c / beta
+//                         dv/dbeta = -s² / beta²
+#pragma once
+
+#include "common/sine.h"
+#include "common/snake.h"
+
+namespace jaxkern {
+
+// V is float, or a vector with a row in each lane.
+template <class V>
+struct SnakeCoefficients {
+  V alpha, inverse_beta;
+  V by_alpha;  // what multiplies u s c in the derivative by the alpha parameter
+  V by_beta;   // what multiplies s² in the derivative by the beta parameter
+};
+
+template <Pass kPass>
+JAXKERN_INLINE SnakeCoefficients<float> load_coefficients(const SnakeArgs& args, int64_t row) {
+  float alpha = args.alpha[row], beta = args.beta[row];
+  float d_alpha = 1, d_beta = 1;
+  if constexpr (kPass == Pass::kTangent) {
+    d_alpha = args.alpha_tangent ? args.alpha_tangent[row] : 0;
+    d_beta = args.beta_tangent ? args.beta_tangent[row] : 0;
+  }
+  if (args.log_scale) {
+    alpha = expf(alpha), beta = expf(beta);
+    d_alpha *= alpha, d_beta *= beta;
+  }
+  const float inverse = 1 / (beta + 1e-9f);
+  return {alpha, inverse, 2 * inverse * d_alpha, -inverse * (inverse * d_beta)};
+}
+
+JAXKERN_INLINE void store_parameter_cotangents(const SnakeArgs& args, int64_t row,
+                                               ParameterSums<float> sums) {
+  const auto k = load_coefficients<Pass::kCotangent>(args, row);
+  if (args.alpha_cotangent) args.alpha_cotangent[row] = k.by_alpha * sums.alpha;
+  if (args.beta_cotangent) args.beta_cotangent[row] = k.by_beta * sums.beta;
+}
+
+// T is the signal's element type.
+template <Pass kPass, class T, class V>
+struct SnakeActivation {
+  // The derivatives by the parameters are proportional to the sine, so a small alpha needs it to be
+  // relatively accurate. 16-bit signals, which are short of instructions, take the cheapest sine
+  // whose error stays far below their own rounding.
+  static constexpr SineError kSineError = sizeof(T) == 4            ? SineError::kFine
+                                          : kPass == Pass::kForward ? SineError::kAbsolute
+                                                                    : SineError::kCoarse;
+
+  SnakeCoefficients<V> k;
+  ParameterSums<V> sums{};
+
+  // Forward: v. Tangent: dv, for `seed` = du. Cotangent: that of u, for `seed` = that of v.
+  JAXKERN_INLINE V operator()(V u, V seed) {
+    const auto [s, c] = sin_cos<kSineError>(k.alpha * u);
+    const V by_u = 2 * k.alpha * k.inverse_beta;
+    if constexpr (kPass == Pass::kForward) {
+      return mad(s * k.inverse_beta, s, u);
+    } else if constexpr (kPass == Pass::kTangent) {
+      return mad(s, mad(c, mad(by_u, seed, k.by_alpha * u), k.by_beta * s), seed);
+    } else {
+      const V with_s = seed * s, with_sc = with_s * c;
+      sums.alpha = mad(with_sc, u, sums.alpha);
+      sums.beta = mad(with_s, s, sums.beta);
+      return mad(by_u, with_sc, seed);
+    }
+  }
+};
+
+}  // namespace jaxkern

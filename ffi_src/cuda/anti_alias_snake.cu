@@ -1,0 +1,209 @@
+// The anti-aliased Snake, its tangent and its cotangent, for both layouts and any alignment.
+//
+// A block copies a tile into shared memory, as lines of channels, one line for each time step.
+// (Channels-first data is the case of one channel.) Each thread streams along one segment of one
+// row, writing its outputs over inputs that it has consumed, and the block copies the tile out.
+// Blocks in different phases share a multiprocessor, which overlaps the copies with the arithmetic.
+//
+// float32 is bound by memory. The 16-bit types are bound by instruction issue: 24 multiply-adds for
+// each element forward and 36 in the derivatives, plus the activation.
+#include "common/snake_stream.h"
+#include "cuda/snake_tiling.cuh"
+#include "cuda/staging.cuh"
+
+namespace jaxkern {
+namespace {
+
+// Steps unrolled together. Longer groups save loop overhead, and miss the instruction cache. Only
+// groups near the end of a row check for it.
+constexpr int kGroup = 6, kCheckedGroup = 3;
+static_assert(SnakeTiling::kShortSegment % kCheckedGroup == 0 && kGroup % kCheckedGroup == 0 &&
+              SnakeTiling::kLongSegment % kCheckedGroup == 0);
+
+// Output t replaces input t + kShift, which its own thread has just read. Of the shifts that reach
+// far enough, this is the least that keeps every line's alignment to 16 bytes.
+constexpr int kShift = 8;
+constexpr int kAhead = kShift - kReach;
+
+// The elements of shared memory that one input takes.
+JAXKERN_INLINE int tile_size(const SnakeTiling& tiling) {
+  const int lines = kShift + tiling.entries * tiling.segments * tiling.segment + kShift;
+  return round_up(lines * tiling.width + 8, 8);
+}
+
+// Runs one thread's segment, whose first input is at `x` and which has `left` steps to the end of
+// its row. Every thread of the block must call this; those without a segment pass `left` = 0.
+template <Pass kPass, class T>
+__device__ __forceinline__ ParameterSums<float> run_segment(const StreamFilters& filters,
+                                                            SnakeCoefficients<float> coefficients,
+                                                            T* x, int seed_offset, int pitch,
+                                                            int segment, bool first, int left) {
+  const auto load = [&](const T* at) {
+    return Sample<float>{float(at[0]), kPass == Pass::kForward ? 0 : float(at[seed_offset])};
+  };
+  const auto load_step = [&](int step) { return load(x + step * pitch); };
+  // Checked and unchecked code give the same bits. The vote only keeps a warp from running both.
+  const auto any_lane = [](bool condition) { return __any_sync(__activemask(), condition); };
+
+  SnakeStream<kPass, T, float> stream(filters, coefficients);
+  Sample<float> ahead[kAhead] = {};
+  if (left > 0) {
+    if (any_lane(first || left < kReach)) {
+      stream.start({first ? 0 : Place::kFar, left - 1}, load_step);
+    } else {
+      stream.start({Place::kFar, Place::kFar}, load_step);
+    }
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) ahead[i] = load_step(kReach + i);
+  }
+  __syncthreads();  // from here on, no two threads touch the same element
+
+  T* slots = x + kShift * pitch;
+  const auto run_group = [&]<int kSteps, bool kChecked>() {
+    Sample<float> inputs[kAhead + kSteps] = {};
+#pragma unroll
+    for (int i = 0; i < kAhead + kSteps; ++i) {
+      if (i < kAhead) {
+        inputs[i] = ahead[i];
+      } else if (!kChecked || i - kAhead < left) {
+        inputs[i] = load(slots + (i - kAhead) * pitch);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kSteps; ++i) {
+      const float out =
+          stream.step(inputs[i], {Place::kFar, kChecked ? left - 3 - i : Place::kFar});
+      if (!kChecked || i < left) slots[i * pitch] = T(out);
+    }
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) ahead[i] = inputs[kSteps + i];
+    slots += kSteps * pitch, left -= kSteps;
+  };
+  const int stop = max(left - segment, 0), unchecked = max(stop, kReach) + kGroup;
+#pragma unroll 1
+  while (left > stop) {
+#pragma unroll 1
+    while (!any_lane(left < unchecked)) run_group.template operator()<kGroup, false>();
+    if (left > stop) run_group.template operator()<kCheckedGroup, true>();
+  }
+  return stream.sums();
+}
+
+// Adds up the threads' sums along threadIdx.y, in a fixed order. Thread y = 0 gets the total.
+__device__ __forceinline__ ParameterSums<float> sum_segments(ParameterSums<float> sums,
+                                                             unsigned thread) {
+  constexpr unsigned kRadix = 16;
+  static_assert(kRadix * kRadix >= SnakeTiling::kMaxThreads);
+  __shared__ ParameterSums<float> all[SnakeTiling::kMaxThreads];
+#pragma unroll
+  for (unsigned stride = 1; stride <= kRadix && stride < blockDim.y; stride *= kRadix) {
+    if (threadIdx.y % stride == 0) all[thread] = sums;
+    __syncthreads();
+    if (threadIdx.y % (stride * kRadix) != 0) continue;
+    for (unsigned y = stride; y < min(stride * kRadix, blockDim.y - threadIdx.y); y += stride) {
+      sums.alpha += all[thread + y * blockDim.x].alpha;
+      sums.beta += all[thread + y * blockDim.x].beta;
+    }
+  }
+  return sums;
+}
+
+template <Pass kPass, class T>
+__global__ void __launch_bounds__(SnakeTiling::kMaxThreads, kPass == Pass::kForward ? 5 : 3)
+    anti_alias_snake_kernel(const __grid_constant__ SnakeArgs args,
+                            const __grid_constant__ StreamFilters filters,
+                            const __grid_constant__ SnakeTiling tiling) {
+  extern __shared__ uint4 shared[];
+  const auto [outer, length, inner] = args.rows;
+  const BlockRank rank{threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z),
+                       blockDim.x * blockDim.y * blockDim.z};
+
+  // The tile: where it starts, and how much of it the array fills.
+  const auto [rest, slice] = tiling.slices.divide(blockIdx.x);
+  const auto [group, stretch] = tiling.stretches.divide(rest);
+  const int span = tiling.segments * tiling.segment, pitch = tiling.width;
+  const int64_t entry = int64_t{group} * tiling.entries, time = int64_t{stretch} * span;
+  const int64_t channel = int64_t{slice} * pitch;
+  const int entries = std::min<int64_t>(outer - entry, tiling.entries);
+  const int width = std::min<int64_t>(inner - channel, pitch);
+  const int left = std::min<int64_t>(length - time, Place::kFar), steps = min(left, span);
+
+  const Patch body{(entry * length + time) * inner + channel, inner, width, entries * steps, pitch};
+  const int before = time > 0 ? kReach : 0, after = min(left - steps, kReach);
+  const Patch with_halo{body.offset - before * inner, inner, width, before + body.height + after,
+                        pitch};
+  T* const tile = reinterpret_cast<T*>(shared) + kShift * pitch + (body.offset & 7);
+  const int seed_offset = tile_size(tiling);
+
+  stage_in(tile - before * pitch, static_cast<const T*>(args.x), with_halo, rank);
+  if constexpr (kPass != Pass::kForward) {
+    T* const seed = tile + seed_offset - before * pitch;
+    if (args.seed) {
+      stage_in(seed, static_cast<const T*>(args.seed), with_halo, rank);
+    } else {
+      for (int i = rank.thread; i < with_halo.height * pitch; i += rank.threads) seed[i] = T{};
+    }
+  }
+
+  // This thread's segment.
+  const bool has_row = threadIdx.x < width && threadIdx.z < entries;
+  const int64_t row = (entry + threadIdx.z) * inner + channel + threadIdx.x;
+  const int start = threadIdx.y * tiling.segment;
+  const auto coefficients = load_coefficients<kPass>(args, has_row ? row : 0);
+  wait_for_staging();
+  ParameterSums<float> sums = run_segment<kPass>(
+      filters, coefficients, tile + (threadIdx.z * steps + start) * pitch + threadIdx.x,
+      seed_offset, pitch, tiling.segment, time + start == 0, has_row ? max(left - start, 0) : 0);
+
+  __syncthreads();
+  if (args.out) stage_out(static_cast<T*>(args.out), tile + kShift * pitch, body, rank);
+
+  if (kPass == Pass::kCotangent && args.partial_sums) {
+    sums = sum_segments(sums, rank.thread);
+    if (!has_row || threadIdx.y != 0) return;
+    if (tiling.stretches.value() == 1) return store_parameter_cotangents(args, row, sums);
+    args.partial_sums[row * args.slots + stretch] = sums;
+  }
+}
+
+constexpr int kRowsPerBlock = 4;
+
+// A warp adds up the first `count` partial sums of a row.
+__global__ void finish_parameter_cotangents(const __grid_constant__ SnakeArgs args,
+                                            unsigned count) {
+  const int64_t row = int64_t{blockIdx.x} * kRowsPerBlock + threadIdx.y;
+  if (row >= args.rows.outer * args.rows.inner) return;
+  ParameterSums<float> sums{};
+  for (unsigned slot = threadIdx.x; slot < count; slot += kWarp) {
+    sums.alpha += args.partial_sums[row * args.slots + slot].alpha;
+    sums.beta += args.partial_sums[row * args.slots + slot].beta;
+  }
+  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+    sums.alpha += __shfl_xor_sync(kWholeWarp, sums.alpha, distance);
+    sums.beta += __shfl_xor_sync(kWholeWarp, sums.beta, distance);
+  }
+  if (threadIdx.x == 0) store_parameter_cotangents(args, row, sums);
+}
+
+}  // namespace
+
+void anti_alias_snake(Executor stream, const SnakeArgs& args, const SnakeFilters& filters) {
+  const int64_t rows = args.rows.outer * args.rows.inner;
+  if (rows == 0) return;
+  dispatch_float(args.dtype, [&]<class T>() {
+    const int step_bytes = (args.pass == Pass::kForward ? 1 : 2) * sizeof(T);
+    const SnakeTiling tiling(args.rows, step_bytes);
+    const Grid grid{tiling.tiles, dim3(tiling.width, tiling.segments, tiling.entries),
+                    size_t(tile_size(tiling)) * step_bytes};
+    dispatch_pass(args.pass, [&]<Pass kPass>() {
+      launch(anti_alias_snake_kernel<kPass, T>, grid, stream, args, StreamFilters(filters), tiling);
+    });
+    if (args.partial_sums && tiling.stretches.value() > 1) {
+      launch(finish_parameter_cotangents,
+             {ceil_div(rows, kRowsPerBlock), dim3(kWarp, kRowsPerBlock)}, stream, args,
+             tiling.stretches.value());
+    }
+  });
+}
+
+}  // namespace jaxkern

@@ -1,0 +1,64 @@
+// The one way to launch a kernel, and to report what CUDA says about it.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <limits>
+#include <string>
+
+#include "common/error.h"
+#include "common/portable.h"
+
+namespace jaxkern {
+
+inline constexpr int kWarp = 32;
+inline constexpr unsigned kWholeWarp = 0xffffffff;
+
+inline void check(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // so that the next call does not report it again
+  std::string message = cudaGetErrorString(status);
+  if (status == cudaErrorInsufficientDriver || status == cudaErrorUnsupportedPtxVersion ||
+      status == cudaErrorCallRequiresNewerDriver) {
+    message += ". jaxkern was built with " JAXKERN_CUDA
+               ", which is too new for this NVIDIA driver. Update the driver, or reinstall jaxkern"
+               " with an nvcc on the PATH that is no newer than the CUDA version in nvidia-smi";
+  } else if (status == cudaErrorNoKernelImageForDevice) {
+    message += ". jaxkern was built with " JAXKERN_CUDA
+               ". Reinstall it with this GPU in JAXKERN_CUDA_ARCHITECTURES";
+  }
+  throw std::runtime_error(message);
+}
+
+// Grids are one-dimensional, because the other two dimensions end at 65,535.
+struct Grid {
+  int64_t blocks;
+  dim3 threads;
+  size_t shared_bytes = 0;
+};
+
+template <class... Parameters, class... Arguments>
+void launch(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream,
+            const Arguments&... arguments) {
+  if (grid.blocks == 0) return;
+  require(grid.blocks <= std::numeric_limits<int>::max(), "too large: ", grid.blocks, " blocks");
+  if (grid.shared_bytes > 32 << 10) {
+    // The limit is kept per device, so it is raised on every launch. It goes to the device's most,
+    // since threads that launch different sizes would otherwise lower it under each other.
+    int device, most;
+    cudaFuncAttributes attributes;
+    check(cudaGetDevice(&device));
+    check(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
+    check(cudaFuncGetAttributes(&attributes, kernel));
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               most - int(attributes.sharedSizeBytes)));
+  }
+  cudaLaunchConfig_t config{};
+  config.gridDim = grid.blocks;
+  config.blockDim = grid.threads;
+  config.dynamicSmemBytes = grid.shared_bytes;
+  config.stream = stream;
+  check(cudaLaunchKernelEx(&config, kernel, arguments...));
+}
+
+}  // namespace jaxkern

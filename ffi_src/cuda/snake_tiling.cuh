@@ -1,0 +1,50 @@
+// How the anti-aliased Snake cuts [outer, time, inner] into tiles, one for each block.
+#pragma once
+
+#include <algorithm>
+
+#include "common/platform.h"
+#include "cuda/divisor.cuh"
+#include "cuda/staging.cuh"
+
+namespace jaxkern {
+
+// A tile is `entries` × `segments` × `width` threads, each with `segment` steps of one row. It has
+// several outer entries only if it has all of each, so that it is contiguous in memory.
+struct SnakeTiling {
+  // Small blocks keep many on a multiprocessor, so some always compute while others copy.
+  static constexpr int kTargetThreads = 128;
+  static constexpr int kWholeWidth = 128;  // more channels than this are cut into slices
+  static constexpr int kMaxThreads = 2 * kWholeWidth;
+
+  // Longer segments repeat less of their neighbours' work, and take more shared memory. Both make
+  // an odd number of words where banks matter, and cover a power of two with few idle lanes.
+  static constexpr int kLongSegment = 66, kShortSegment = 33;
+
+  int segment, width, segments, entries;
+  Divisor slices, stretches;  // tiles across the inner axis and along time
+  int64_t tiles;
+
+  // `step_bytes` is the shared memory that one step of one row takes.
+  SnakeTiling(Rows rows, int step_bytes) {
+    segment = step_bytes <= 4 ? kLongSegment : kShortSegment;
+
+    const int64_t across = rows.inner <= kWholeWidth ? 1 : ceil_div(rows.inner, Patch::kMaxWidth);
+    width = across == 1 ? rows.inner : round_up(ceil_div(rows.inner, across), 8);
+    slices = Divisor(ceil_div(rows.inner, width));
+
+    // Two segments or more make a stretch at least SnakeArgs::kBytesPerSlot of each row.
+    const int most = std::max(kTargetThreads / width, 2);
+    const int64_t per_row = std::max<int64_t>(ceil_div(rows.length, segment), 1);
+    const int64_t along = ceil_div(per_row, most);
+    const int even = ceil_div(per_row, along);
+    stretches = Divisor(along);
+    segments = along == 1 ? even : std::min(most, round_up(even * width, kWarp) / width);
+
+    const int fit = std::clamp(kTargetThreads / (width * segments), 1, 64);  // blockDim.z's limit
+    entries = across == 1 && along == 1 ? fit : 1;
+    tiles = ceil_div(rows.outer, entries) * along * slices.value();
+  }
+};
+
+}  // namespace jaxkern

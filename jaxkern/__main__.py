@@ -1,0 +1,75 @@
+"""The `jaxkern` command."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import Progress
+
+from jaxkern._core.library import LIBRARIES
+from jaxkern.bench import report, runner
+from jaxkern.bench.case import Case
+from jaxkern.bench.cases import SUITES, TRAINING
+from jaxkern.bench.timer import on_gpu
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parse(argv)
+    console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 140)
+    environment = report.environment()
+    for key, value in environment.items():
+        console.print(f"{key + ':':14}{value}", soft_wrap=True)
+
+    library = LIBRARIES["cuda" if on_gpu() else "cpu"]
+    if not library.kernels:
+        print(f"jaxkern: no kernels for this device: {library.status}", file=sys.stderr)
+        return 1
+
+    if options.command == "bench":
+        ops = list(dict.fromkeys(options.ops or SUITES))
+        tables = {op: SUITES[op].gpu if on_gpu() else SUITES[op].cpu for op in ops}
+        results = _run([(op, case) for op, cases in tables.items() for case in cases()])
+        for op in ops:
+            console.print(report.speed_table(op, [r for r in results if r.op == op]))
+        if options.json:
+            record = {"format": 1, **environment, "results": list(map(asdict, results))}
+            options.json.write_text(json.dumps(record, indent=1) + "\n")
+    else:
+        results = _run([(op, suite.quick(m)) for op, suite in SUITES.items() for m in TRAINING])
+        console.print(report.check_table(results))
+    return 0 if all(result.correct for result in results) else 1
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="jaxkern",
+        description="Say what is built, then check and time every op, forward and under grad.",
+    )
+    bench = parser.add_subparsers(dest="command").add_parser("bench", help="run the full tables")
+    bench.add_argument("ops", nargs="*", metavar="op", help=f"any of {', '.join(SUITES)}")
+    bench.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    options = parser.parse_args(argv)
+    if options.command == "bench":
+        if unknown := [op for op in options.ops if op not in SUITES]:
+            bench.error(f"unknown op {unknown[0]!r}; choose from {', '.join(SUITES)}")
+        if (path := options.json) and (
+            path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)
+        ):
+            bench.error(f"cannot write {path}")
+    return options
+
+
+def _run(cases: Sequence[tuple[str, Case]]) -> list[runner.Result]:
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task("Compiling and timing", total=2 * len(cases))
+        return list(runner.run(cases, "ffi", lambda: progress.advance(task)))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

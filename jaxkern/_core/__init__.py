@@ -1,0 +1,1 @@
+"""What every op shares: the native libraries, primitives, derivative rules and lowering."""

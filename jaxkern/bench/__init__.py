@@ -1,0 +1,1 @@
+"""The benchmark: cases, one timer, and the report."""

@@ -1,0 +1,96 @@
+"""What a benchmark case is, and how it becomes a function of its inputs."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+Mode = Literal["forward", "forward + gradient", "gradient", "jvp"]
+
+
+@dataclass(frozen=True)
+class Input:
+    """A random array. Integers are uniform in `[0, high)`, floats normal with deviation `scale`."""
+
+    shape: tuple[int, ...]
+    dtype: DTypeLike
+    scale: float = 1
+    high: int | None = None
+
+    @property
+    def struct(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.shape, self.dtype)
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+    def sample(self, seed: int) -> Array:
+        return _sample(seed, math.prod(self.shape), self.dtype, self.scale, self.high).reshape(
+            self.shape
+        )
+
+
+@partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def _sample(seed: int, size: int, dtype: DTypeLike, scale: float, high: int | None) -> Array:
+    key = jax.random.key(seed, impl="rbg")
+    if high is not None:
+        return jax.random.randint(key, (size,), 0, high, dtype)
+    return (scale * jax.random.normal(key, (size,))).astype(dtype)
+
+
+@dataclass(frozen=True)
+class Case:
+    """One row of a table.
+
+    Attributes:
+        function: Takes the inputs and `implementation=`.
+        traffic: The bytes that must move through memory, which set the floor.
+    """
+
+    label: str
+    function: Callable[..., Array]
+    inputs: Sequence[Input]
+    mode: Mode = "forward"
+    traffic: float | None = None
+
+    @property
+    def dtype(self) -> str:
+        return np.dtype(self.inputs[0].dtype).name
+
+    def arguments(self) -> list[Input]:
+        """The inputs, then their tangents or the result's cotangent."""
+        if self.mode == "forward":
+            return list(self.inputs)
+        if self.mode == "jvp":
+            return [*self.inputs, *(i for i in self.inputs if i.high is None)]
+        formula = partial(self.function, implementation="xla")
+        result = jax.eval_shape(formula, *(i.struct for i in self.inputs))
+        return [*self.inputs, Input(result.shape, result.dtype)]
+
+    def program(self, implementation: str | None) -> jax.stages.Wrapped:
+        """A jitted function of `arguments()`, differentiated in all floating-point inputs."""
+
+        def run(*arguments: Array) -> Any:
+            inputs, seeds = arguments[: len(self.inputs)], arguments[len(self.inputs) :]
+            floats = {n: v for n, v in enumerate(inputs) if jnp.issubdtype(v.dtype, jnp.floating)}
+
+            def f(floats: dict[int, Array]) -> Array:
+                merged = (floats.get(n, v) for n, v in enumerate(inputs))
+                return self.function(*merged, implementation=implementation)
+
+            if self.mode == "forward":
+                return f(floats)
+            if self.mode == "jvp":
+                return jax.jvp(f, (floats,), (dict(zip(floats, seeds, strict=True)),))
+            result, pull_back = jax.vjp(f, floats)
+            return pull_back(*seeds) if self.mode == "gradient" else (result, pull_back(*seeds))
+
+        return jax.jit(run)

@@ -1,0 +1,72 @@
+"""Results as tables, and the record of what they were measured on."""
+
+import datetime
+import platform
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+
+import jax
+from rich import box
+from rich.table import Table
+
+from jaxkern._core.library import LIBRARIES
+from jaxkern.bench.runner import Result
+from jaxkern.bench.timer import on_gpu
+
+
+def environment() -> dict[str, str]:
+    device = jax.devices()[0]
+    return {
+        "device": _processor() if device.platform == "cpu" else device.device_kind,
+        "timer": "kernel time by CUPTI" if on_gpu() else "wall time",
+        "versions": ", ".join(
+            [*map(_version, ("jaxkern", "jax", "jaxlib")), f"Python {platform.python_version()}"]
+        ),
+        **{f"{name} kernels": library.status for name, library in LIBRARIES.items()},
+        "date": datetime.date.today().isoformat(),
+    }
+
+
+def _version(package: str) -> str:
+    try:
+        return f"{package} {metadata.version(package)}"
+    except metadata.PackageNotFoundError:
+        return f"{package} from source"
+
+
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    models = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return f"CPU: {models[0]}, {len(models)} threads" if models else f"CPU: {platform.machine()}"
+
+
+def check_table(results: Sequence[Result]) -> Table:
+    table = _table(None, ["op", "pass", "runs as", "check"], ["µs", "XLA µs"])
+    for r in results:
+        table.add_row(r.op, r.mode, r.route, _verdict(r), f"{r.ours:.1f}", f"{r.xla:.1f}")
+    return table
+
+
+def speed_table(op: str, results: Sequence[Result]) -> Table:
+    table = _table(op, ["case", "pass", "dtype", "check"], ["µs", "XLA µs", "speed-up", "× floor"])
+    for r in results:
+        figures = [f"{r.ours:.1f}", f"{r.xla:.1f}", f"{r.xla / r.ours:.2f}"]
+        floor = f"{r.ours / r.floor:.2f}" if r.floor else ""
+        label = r.case if r.route == "kernel" else f"{r.case} (formula)"
+        table.add_row(label, r.mode, r.dtype, _verdict(r), *figures, floor)
+    return table
+
+
+def _verdict(result: Result) -> str:
+    return "ok" if result.correct else f"WRONG by {result.error:.1e}"
+
+
+def _table(title: str | None, words: Sequence[str], figures: Sequence[str]) -> Table:
+    table = Table(title=title, box=box.SIMPLE_HEAD, title_justify="left", pad_edge=False)
+    for heading in words:
+        table.add_column(heading, overflow="fold")
+    for heading in figures:
+        table.add_column(heading, justify="right", no_wrap=True)
+    return table

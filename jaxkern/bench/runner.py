@@ -1,0 +1,99 @@
+"""Compiles, checks and times cases."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxkern.bench.case import Case, Input
+from jaxkern.bench.timer import median_microseconds
+
+
+@dataclass(frozen=True)
+class Result:
+    """One measured row. Times are in microseconds.
+
+    Attributes:
+        route: Whether our program holds a "kernel" or only the "formula".
+        floor: The time of the case's memory traffic, at the rate of a copy in the same run.
+        error: The largest difference from the formula, over the formula's largest value.
+        temporary_bytes: What XLA allocates for our program besides its inputs and results.
+    """
+
+    op: str
+    case: str
+    mode: str
+    dtype: str
+    route: str
+    ours: float
+    xla: float
+    floor: float | None
+    error: float
+    temporary_bytes: int
+
+    @property
+    def correct(self) -> bool:
+        """Allows for sums in another order and, in 16 bits, for rounding the other way."""
+        return self.error <= max(1e-4, 2 * float(jnp.finfo(self.dtype).eps))
+
+
+def run(
+    cases: Sequence[tuple[str, Case]], implementation: str | None, advance: Callable[[], None]
+) -> Iterator[Result]:
+    """Measures each (op, case). Calls `advance` twice for each: once compiled, and once timed."""
+
+    def compile_case(case: Case) -> tuple[Any, Any, Any]:
+        structs = [argument.struct for argument in case.arguments()]
+        ours, xla = (case.program(i).lower(*structs) for i in (implementation, "xla"))
+        compare = jax.jit(_relative_error).lower(ours.out_info, ours.out_info)
+        programs = ours.compile(), xla.compile(), compare.compile()
+        advance()
+        return programs
+
+    # All compilation comes first, because XLA autotunes on the device.
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        compiled = list(pool.map(compile_case, [case for _, case in cases]))
+    for (op, case), programs in zip(cases, compiled, strict=True):
+        yield _measure(op, case, *programs)
+        advance()
+
+
+def _measure(op: str, case: Case, ours: Any, xla: Any, compare: Any) -> Result:
+    arguments = [argument.sample(seed) for seed, argument in enumerate(case.arguments())]
+    error = float(compare(ours(*arguments), xla(*arguments)))
+    arrays = jax.tree.leaves((arguments, ours.out_info))
+    largest = max(array.size * array.dtype.itemsize for array in arrays)
+    dtype = case.inputs[0].dtype
+    probe = Input((largest // jnp.dtype(dtype).itemsize,), dtype).sample(0)
+    times = median_microseconds([(ours, arguments), (xla, arguments), (_copy, [probe])])
+    return Result(
+        op=op,
+        case=case.label,
+        mode=case.mode,
+        dtype=case.dtype,
+        route="kernel" if 'custom_call_target="jaxkern_' in ours.as_text() else "formula",
+        ours=times[0],
+        xla=times[1],
+        floor=case.traffic and times[2] * case.traffic / (2 * largest),
+        error=error,
+        temporary_bytes=ours.memory_analysis().temp_size_in_bytes,
+    )
+
+
+@jax.jit
+def _copy(x: Array) -> Array:
+    return -x
+
+
+def _relative_error(actual: Any, expected: Any) -> Array:
+    def one(a: Array, b: Array) -> Array:
+        a, b = a.astype(jnp.float32), b.astype(jnp.float32)
+        # XLA's max does not reliably keep a NaN.
+        return jnp.nan_to_num(abs(a - b), nan=jnp.inf).max() / abs(b).max()
+
+    return jnp.stack(jax.tree.leaves(jax.tree.map(one, actual, expected))).max()

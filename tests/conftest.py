@@ -1,0 +1,25 @@
+"""The suite runs on JAX's default device, with four CPU devices beside it for the mesh tests."""
+
+import os
+import zlib
+
+import jax
+import numpy as np
+import pytest
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share the GPU
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_disable_most_optimizations", True)  # compiling is most of the suite's time
+
+
+def pytest_runtest_setup(item):
+    needs_gpu = item.get_closest_marker("gpu") or item.get_closest_marker("huge")
+    if needs_gpu and jax.default_backend() != "gpu":
+        pytest.skip("needs a CUDA GPU, and JAX found none")
+
+
+@pytest.fixture
+def rng(request):
+    """Each test has its own stream. JAXKERN_TEST_SEED draws all inputs afresh."""
+    seed = int(os.environ.get("JAXKERN_TEST_SEED", 0))
+    return np.random.default_rng([seed, zlib.crc32(request.node.name.encode())])

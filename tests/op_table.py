@@ -1,0 +1,70 @@
+"""One row for each form of each op. test_transforms.py runs every row under every transform."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+import jaxkern
+
+BATCH = 4  # one for each device of a mesh
+
+
+@dataclass(frozen=True)
+class Operand:
+    """Floats in [0.25, 0.75) with random signs, or integers in [0, high).
+
+    The first axis is the batch, unless the operand is `shared` by the whole batch.
+    """
+
+    shape: tuple[int, ...]
+    shared: bool = False
+    high: int | None = None
+
+    def sample(self, rng, *leading):
+        shape = (*leading, *self.shape)
+        if self.high is not None:
+            return rng.integers(self.high, size=shape, dtype=np.int32)
+        return (rng.uniform(0.25, 0.75, shape) * rng.choice([-1, 1], shape)).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class Row:
+    """`forward`, `tangent` and `cotangent` are the kernels that each pass must run.
+
+    The route is the formula instead, with no kernel at all, on the platforms ("cpu", "cuda") and
+    meshes ("auto", "explicit", "manual") in `formula_on`.
+    """
+
+    name: str
+    function: Callable
+    operands: list[Operand]
+    forward: set[str]
+    tangent: set[str]
+    cotangent: set[str]
+    formula_on: tuple[str, ...] = ()
+
+
+def fused(name, kernel, function, operands, **options):
+    """A row for an op with a kernel for each pass."""
+    passes = {kernel}, {f"{kernel}_tangent"}, {f"{kernel}_cotangent"}
+    return Row(name, function, operands, *passes, **options)
+
+
+CHANNELS = Operand((3,), shared=True)
+
+ROWS = [
+    fused(
+        "anti_alias_snake_beta",
+        "anti_alias_snake",
+        partial(jaxkern.anti_alias_snake, log_scale=True),
+        [Operand((BATCH, 7, 3)), CHANNELS, CHANNELS],
+    ),
+    fused(
+        "anti_alias_snake_channels_first",
+        "anti_alias_snake",
+        partial(jaxkern.anti_alias_snake, channel_axis=-2),
+        [Operand((BATCH, 3, 7)), CHANNELS],
+    ),
+]

@@ -1,0 +1,92 @@
+"""Comparisons and probes that the tests share."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxkern._core.library import LIBRARIES
+
+FLOATS = ["float32", "bfloat16", "float16"]
+IMPLEMENTATIONS = ["ffi", "xla"]
+ROOT = Path(__file__).parent.parent
+
+needs_cuda_build = pytest.mark.skipif(not LIBRARIES["cuda"].kernels, reason="a CPU-only build")
+
+
+def normal(rng, shape, dtype="float32", scale=1.0):
+    return (scale * rng.standard_normal(shape)).astype(jnp.dtype(dtype))
+
+
+def wide(array):
+    return np.asarray(array).astype(np.float64)
+
+
+def half_ulp(expected, dtype):
+    """The rounding error of a 16-bit result. Wider types get no allowance."""
+    info = jnp.finfo(dtype)
+    if info.bits > 16:
+        return 0.0
+    exponent = np.floor(np.log2(np.maximum(abs(expected), float(info.tiny))))
+    return float(info.eps) / 2 * 2**exponent
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    """Every element is within `tolerance` of the largest expected value, plus its own rounding."""
+    pairs = zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True)
+    for index, (a, e) in enumerate(pairs):
+        assert a.shape == e.shape
+        e = wide(e)
+        allowed = tolerance * abs(e).max(initial=0) + half_ulp(e, a.dtype)
+        excess = abs(wide(a) - e) - allowed
+        assert (excess <= 0).all(), (
+            f"array {index} is off by {np.max(excess):.3g} more than allowed, "
+            f"at {np.unravel_index(np.argmax(excess), e.shape)} of {e.shape}"
+        )
+
+
+def assert_same_bits(actual, expected):
+    for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        a, e = np.asarray(a), np.asarray(e)
+        assert (a.shape, a.dtype) == (e.shape, e.dtype)
+        assert a.tobytes() == e.tobytes(), f"{np.sum(a != e)} of {a.size} elements differ"
+
+
+def derivatives(f, primals, tangents, cotangent):
+    """The value, the JVP and the gradients, from one compiled program."""
+
+    def run(primals, tangents, cotangent):
+        value, tangent = jax.jvp(f, primals, tangents)
+        return value, tangent, jax.vjp(f, *primals)[1](cotangent)
+
+    return jax.jit(run)(tuple(primals), tuple(tangents), cotangent)
+
+
+def kernels_in(program):
+    """The kernels that a lowered or compiled program calls."""
+    return set(
+        re.findall(r'(?:custom_call @|custom_call_target=")jaxkern_(\w+)_v\d', program.as_text())
+    )
+
+
+def lower_for(platform, f, *args):
+    return jax.jit(f).trace(*args).lower(lowering_platforms=(platform,))
+
+
+def run_python(*arguments, cwd=ROOT, **environment):
+    """Runs a new interpreter, which finds `jaxkern` in `cwd` and these helpers on its path."""
+    path = os.pathsep.join([str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])])
+    return subprocess.run(
+        [sys.executable, *arguments],
+        cwd=cwd,
+        env={**os.environ, "PYTHONPATH": path, **environment},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )

@@ -1,0 +1,57 @@
+import json
+from dataclasses import replace
+
+import pytest
+
+from jaxkern.__main__ import main
+from jaxkern.bench.case import Case, Input
+from jaxkern.bench.cases import SUITES
+from support import run_python
+
+
+def test_the_bare_command_checks_every_op():
+    process = run_python("-m", "jaxkern")
+    assert process.returncode == 0, process.stdout + process.stderr
+    assert "cpu kernels:  C++" in process.stdout
+    rows = [line.split() for line in process.stdout.splitlines() if " ok " in line]
+    assert [row[0] for row in rows] == [op for op in SUITES for _ in range(2)]
+
+
+def use_cases(monkeypatch, *cases):
+    suite = replace(SUITES["anti_alias_snake"], gpu=lambda: cases, cpu=lambda: cases)
+    monkeypatch.setitem(SUITES, "anti_alias_snake", suite)
+
+
+def test_bench_records_its_results_and_their_setting(monkeypatch, tmp_path, capsys):
+    case = SUITES["anti_alias_snake"].quick("jvp")
+    use_cases(monkeypatch, case)
+    assert main(["bench", "anti_alias_snake", "--json", str(tmp_path / "out.json")]) == 0
+    record = json.loads((tmp_path / "out.json").read_text())
+    assert record["device"] and "jaxlib" in record["versions"]
+    (result,) = record["results"]
+    assert (result["case"], result["mode"], result["route"]) == (case.label, "jvp", "kernel")
+    assert min(result["ours"], result["xla"], result["floor"]) > 0
+    assert case.label in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("factor", [1.01, float("nan")])
+def test_a_wrong_result_fails_the_command(monkeypatch, capsys, factor):
+    def wrong(x, implementation):
+        return x * (2 if implementation == "xla" else 2 * factor)
+
+    use_cases(monkeypatch, Case("wrong", wrong, [Input((8,), "float32")]))
+    assert main(["bench", "anti_alias_snake"]) == 1
+    assert "WRONG" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["bench", "conv"], "unknown op 'conv'"),
+        (["bench", "--json", "no/such/dir"], "cannot write"),
+    ],
+)
+def test_bad_arguments_fail_before_any_work(arguments, message, capsys):
+    with pytest.raises(SystemExit):
+        main(arguments)
+    assert message in capsys.readouterr().err

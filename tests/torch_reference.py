@@ -1,0 +1,39 @@
+"""The ops in torch, in float64. Importing this skips a test module if torch is missing."""
+
+import jax
+import numpy as np
+import pytest
+
+from support import wide
+
+torch = pytest.importorskip("torch")
+alias_free_torch = pytest.importorskip("alias_free_torch")
+torch.set_default_dtype(torch.float64)  # so that the filters are designed in it too
+torch.set_num_threads(1)
+
+
+def tensor(array):
+    return torch.from_numpy(wide(array))
+
+
+def value(f, *arrays):
+    return f(*map(tensor, arrays)).numpy()
+
+
+def derivatives(f, primals, tangents, cotangent):
+    """As `support.derivatives`."""
+    primals, tangents = tuple(map(tensor, primals)), tuple(map(tensor, tangents))
+    result, tangent = torch.autograd.functional.jvp(f, primals, tangents)
+    gradients = torch.autograd.functional.vjp(f, primals, tensor(cotangent))[1]
+    return jax.tree.map(np.asarray, (result, tangent, gradients))
+
+
+def anti_alias_snake(x, alpha, beta=None, *, log_scale=False, channel_axis=-1):
+    beta = alpha if beta is None else beta
+    if log_scale:
+        alpha, beta = alpha.exp(), beta.exp()
+    module = alias_free_torch.Activation1d(
+        lambda u: u + torch.sin(alpha[:, None] * u) ** 2 / (beta[:, None] + 1e-9)
+    )
+    x = x.movedim(channel_axis, -2)
+    return module(x.reshape(-1, *x.shape[-2:])).reshape(x.shape).movedim(-2, channel_axis)
