@@ -1,5 +1,20 @@
 """Fused CUDA kernels for JAX that work under `jit`, `grad`, `jvp`, `vmap` and sharding."""
 
+from jaxkern.ops.add import add
+from jaxkern.ops.gather import gather, take_along_axis
+from jaxkern.ops.glu import geglu, glu, swiglu
+from jaxkern.ops.last_token import last_token
 from jaxkern.ops.snake import anti_alias_snake
+from jaxkern.ops.stack import stack
 
-__all__ = ["anti_alias_snake"]
+__all__ = [
+    "add",
+    "anti_alias_snake",
+    "gather",
+    "geglu",
+    "glu",
+    "last_token",
+    "stack",
+    "swiglu",
+    "take_along_axis",
+]

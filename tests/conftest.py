@@ -23,3 +23,9 @@ def rng(request):
     """Each test has its own stream. JAXKERN_TEST_SEED draws all inputs afresh."""
     seed = int(os.environ.get("JAXKERN_TEST_SEED", 0))
     return np.random.default_rng([seed, zlib.crc32(request.node.name.encode())])
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield

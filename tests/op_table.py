@@ -52,6 +52,11 @@ def fused(name, kernel, function, operands, **options):
     return Row(name, function, operands, *passes, **options)
 
 
+def gathering(name, function, operands, **options):
+    return Row(name, function, operands, {"gather"}, {"gather"}, {"scatter_add"}, **options)
+
+
+MATRIX = Operand((BATCH, 3))
 CHANNELS = Operand((3,), shared=True)
 
 ROWS = [
@@ -66,5 +71,59 @@ ROWS = [
         "anti_alias_snake",
         partial(jaxkern.anti_alias_snake, channel_axis=-2),
         [Operand((BATCH, 3, 7)), CHANNELS],
+    ),
+    fused("geglu", "glu", jaxkern.geglu, [Operand((BATCH, 6))]),
+    fused(
+        "swiglu_inner_axis",
+        "glu",
+        partial(jaxkern.swiglu, axis=1, gate_first=True),
+        [Operand((BATCH, 4, 3))],
+    ),
+    fused(
+        "glu_two_arrays", "glu", lambda x, g, **kw: jaxkern.glu(x, gate=g, **kw), [MATRIX, MATRIX]
+    ),
+    # The transpose of a sum needs no kernel, and neither does its tangent in one operand.
+    Row("add", jaxkern.add, [MATRIX, MATRIX], {"add"}, set(), set()),
+    Row(
+        "add_broadcast",
+        jaxkern.add,
+        [MATRIX, CHANNELS],
+        {"add"},
+        set(),
+        set(),
+        formula_on=("auto",),
+    ),
+    Row(
+        "stack",
+        lambda *parts, **kw: jaxkern.stack(parts, 1, **kw),
+        [MATRIX, MATRIX],
+        {"stack"},
+        {"stack"},
+        {"unstack"},
+    ),
+    Row(
+        "stack_accumulate",
+        lambda x, y, out, **kw: jaxkern.stack([x, y], -1, out=out, accumulate=True, **kw),
+        [MATRIX, MATRIX, Operand((BATCH, 3, 2))],
+        {"stack"},
+        {"stack"},
+        {"unstack"},
+    ),
+    gathering(
+        "gather",
+        partial(jaxkern.gather, axis=1),
+        [Operand((BATCH, 3, 2)), Operand((BATCH, 5, 2), high=3)],
+    ),
+    gathering(
+        "take_rows",
+        partial(jaxkern.take_along_axis, axis=1),
+        [Operand((BATCH, 3, 2)), Operand((BATCH, 5, 1), high=3)],
+        formula_on=("auto",),
+    ),
+    gathering(
+        "last_token",
+        lambda x, lengths, **kw: jaxkern.last_token(x, lengths=lengths, **kw),
+        [Operand((BATCH, 3, 2)), Operand((BATCH,), high=4)],
+        formula_on=("auto",),
     ),
 ]

@@ -14,9 +14,11 @@ import pytest
 from jaxkern._core.library import LIBRARIES
 
 FLOATS = ["float32", "bfloat16", "float16"]
+INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 IMPLEMENTATIONS = ["ffi", "xla"]
 ROOT = Path(__file__).parent.parent
 
+implementations = pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 needs_cuda_build = pytest.mark.skipif(not LIBRARIES["cuda"].kernels, reason="a CPU-only build")
 
 
@@ -90,3 +92,27 @@ def run_python(*arguments, cwd=ROOT, **environment):
         text=True,
         timeout=600,
     )
+
+
+def assert_reuses_donated(f, arguments, donated):
+    """With that argument donated, `f` returns its buffer, and copies and allocates nothing."""
+    expected = np.array(f(*arguments))
+    arguments = [jnp.array(argument, copy=True) for argument in arguments]
+    address = arguments[donated].unsafe_buffer_pointer()
+    compiled = jax.jit(f, donate_argnums=donated).lower(*arguments).compile()
+    assert kernels_in(compiled) and not re.search(r" copy\(", compiled.as_text())
+    assert compiled.memory_analysis().temp_size_in_bytes < expected.nbytes / 2
+    result = compiled(*arguments)
+    assert result.unsafe_buffer_pointer() == address
+    assert_same_bits(result, expected)
+
+
+def random_array(rng, shape, dtype):
+    """Any dtype, with values over its whole range if it is an integer."""
+    dtype = jnp.dtype(dtype)
+    if dtype.kind == "b":
+        return np.asarray(rng.random(shape) < 0.5)
+    if dtype.kind in "iu":
+        return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
+    values = 4 * rng.standard_normal(shape)
+    return np.asarray(values * (1 + 2j) if dtype.kind == "c" else values).astype(dtype)

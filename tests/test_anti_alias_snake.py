@@ -9,10 +9,17 @@ import pytest
 
 import torch_reference as reference
 from jaxkern import anti_alias_snake
-from support import FLOATS, IMPLEMENTATIONS, assert_close, derivatives, normal, wide
+from support import (
+    FLOATS,
+    IMPLEMENTATIONS,
+    assert_close,
+    derivatives,
+    implementations,
+    normal,
+    wide,
+)
 
 layouts = pytest.mark.parametrize("channel_axis", [-1, -2], ids=["last", "first"])
-implementations = pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 
 
 def signal(rng, b, c, t, channel_axis, dtype="float32", scale=1.0):
@@ -23,12 +30,12 @@ def positive(rng, channels, dtype="float32"):
     return rng.uniform(0.5, 2, channels).astype(jnp.dtype(dtype))
 
 
-def both_derivatives(rng, primals, implementations, **options):
+def both_derivatives(rng, primals, choices, **options):
     """Ours for each implementation, then torch's."""
     tangents = [normal(rng, p.shape, p.dtype) for p in primals]
     # A cotangent of one sign keeps the parameter gradients from cancelling to nearly nothing.
     seeds = tangents, abs(normal(rng, primals[0].shape, primals[0].dtype))
-    functions = [partial(anti_alias_snake, implementation=i, **options) for i in implementations]
+    functions = [partial(anti_alias_snake, implementation=i, **options) for i in choices]
     return (
         *(derivatives(f, primals, *seeds) for f in functions),
         reference.derivatives(partial(reference.anti_alias_snake, **options), primals, *seeds),

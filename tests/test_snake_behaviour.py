@@ -16,6 +16,7 @@ from support import (
     assert_close,
     assert_same_bits,
     derivatives,
+    implementations,
     kernels_in,
     normal,
 )
@@ -30,7 +31,7 @@ def all_passes(x, channel_axis, implementation="ffi"):
     return derivatives(f, primals, primals, x)
 
 
-@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+@implementations
 @pytest.mark.parametrize("shape", [(0, 5, 3), (2, 0, 3), (2, 5, 0)], ids=str)
 @layouts
 def test_empty_input(implementation, shape, channel_axis):

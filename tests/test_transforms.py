@@ -122,7 +122,7 @@ def test_derivatives_in_one_operand_at_a_time(subject):
 
 def test_unused_gradients_are_dropped(subject):
     def transform(f):
-        return lambda floats: jax.grad(subject.loss(f))(floats)[-1]
+        return lambda floats: jax.grad(subject.loss(f))(floats)[0]
 
     subject.check(subject.on_floats(transform), "forward cotangent")
 

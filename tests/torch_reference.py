@@ -37,3 +37,17 @@ def anti_alias_snake(x, alpha, beta=None, *, log_scale=False, channel_axis=-1):
     )
     x = x.movedim(channel_axis, -2)
     return module(x.reshape(-1, *x.shape[-2:])).reshape(x.shape).movedim(-2, channel_axis)
+
+
+ACTIVATIONS = {
+    "sigmoid": torch.sigmoid,
+    "gelu_erf": torch.nn.functional.gelu,
+    "gelu_tanh": lambda x: torch.nn.functional.gelu(x, approximate="tanh"),
+    "silu": torch.nn.functional.silu,
+    "relu": torch.relu,
+}
+
+
+def glu(x, gate=None, *, activation, axis=-1, gate_first=False):
+    value, gate = x.chunk(2, axis)[:: -1 if gate_first else 1] if gate is None else (x, gate)
+    return value * ACTIVATIONS[activation](gate)

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <numeric>
 
 #include "bindings/call.h"
@@ -18,6 +19,10 @@ int64_t product(Shape::const_iterator begin, Shape::const_iterator end) {
 
 int64_t Shape::at(int64_t axis) const { return (*this)[position(*this, axis)]; }
 
+int64_t Shape::stride(int64_t axis) const {
+  return at(axis) == 1 ? 0 : product(begin() + position(*this, axis) + 1, end());
+}
+
 Shape Shape::with(int64_t axis, int64_t size) const {
   Shape shape = *this;
   shape[position(shape, axis)] = size;
@@ -37,6 +42,13 @@ const Array& Array::of(DType expected) const {
 
 const Array& Array::shaped(const Shape& expected) const {
   require(shape == expected, name, " has shape ", shape, ", expected ", expected);
+  return *this;
+}
+
+const Array& Array::broadcasts_to(const Shape& target) const {
+  const auto fits = [](int64_t size, int64_t wanted) { return size == wanted || size == 1; };
+  require(std::ranges::equal(shape, target, fits), name, " has shape ", shape,
+          ", which does not broadcast to ", target);
   return *this;
 }
 

@@ -46,6 +46,16 @@ Array to_array(std::string_view name, ffi::AnyBuffer buffer, const ffi::Dictiona
   return {name, DType(buffer.element_type()), std::move(shape), buffer.untyped_data()};
 }
 
+template <class T>
+struct Stored {
+  using Type = T;
+};
+
+template <class T>
+struct Stored<std::span<T>> {
+  using Type = ffi::Span<T>;
+};
+
 struct Entry {
   const char* name;
   Handler handler;
@@ -57,6 +67,15 @@ std::vector<Entry>& targets() {
 }
 
 }  // namespace
+
+int size_of(DType dtype) {
+  using enum ffi::DataType;
+  const auto type = ffi::DataType(dtype);
+  constexpr ffi::DataType kWhole[] = {C64,    C128,      F8E3M4,        F8E4M3,     F8E4M3FN,
+                                      F8E5M2, F8E8M0FNU, F8E4M3B11FNUZ, F8E4M3FNUZ, F8E5M2FNUZ};
+  require(is_named(dtype) || std::ranges::count(kWhole, type), "cannot move ", dtype);
+  return ffi::ByteWidth(type);
+}
 
 Array Call::operand(std::string_view name) {
   const auto buffer = frame_.operands.get<ffi::AnyBuffer>(operands_++);
@@ -70,13 +89,13 @@ Array Call::result(std::string_view name) {
   return to_array(name, **buffer, frame_.attributes);
 }
 
+bool Call::has_another_result() const { return results_ < frame_.results.size(); }
+
 template <class T>
 T Call::attribute(std::string_view name) const {
-  constexpr bool kIsSpan = std::is_same_v<T, std::span<const float>>;
-  using Stored = std::conditional_t<kIsSpan, ffi::Span<const float>, T>;
-  const auto value = frame_.attributes.get<Stored>(name);
+  const auto value = frame_.attributes.get<typename Stored<T>::Type>(name);
   require(value.has_value(), "attribute ", name, " is missing or has the wrong type");
-  if constexpr (kIsSpan) {
+  if constexpr (!std::is_same_v<typename Stored<T>::Type, T>) {
     return {value->begin(), value->size()};
   } else {
     return *value;
@@ -87,6 +106,7 @@ template bool Call::attribute(std::string_view) const;
 template int64_t Call::attribute(std::string_view) const;
 template std::string_view Call::attribute(std::string_view) const;
 template std::span<const float> Call::attribute(std::string_view) const;
+template std::span<const int64_t> Call::attribute(std::string_view) const;
 
 Executor Call::ready() const {
   require(operands_ == frame_.operands.size() && results_ == frame_.results.size(), "got ",

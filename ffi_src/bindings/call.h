@@ -28,6 +28,9 @@ struct Shape : std::vector<int64_t> {
   // This shape with another size on one axis. Here and below, axes count from the end: -1 is last.
   Shape with(int64_t axis, int64_t size) const;
   int64_t at(int64_t axis) const;
+
+  // In elements, and 0 for an axis of size 1, which may broadcast.
+  int64_t stride(int64_t axis) const;
 };
 
 std::ostream& operator<<(std::ostream&, const Shape&);
@@ -41,6 +44,7 @@ struct Array {
 
   const Array& of(DType) const;
   const Array& shaped(const Shape&) const;
+  const Array& broadcasts_to(const Shape&) const;  // equal ranks; each size equal or 1
   const Array& like(const Array& other) const { return of(other.dtype).shaped(other.shape); }
 
   int64_t size() const;
@@ -57,7 +61,9 @@ class Call {
   Array operand(std::string_view name);
   Array result(std::string_view name);
 
-  // T is bool, int64_t, std::string_view or std::span<const float>.
+  bool has_another_result() const;
+
+  // T is bool, int64_t, std::string_view, or a std::span of const float or const int64_t.
   template <class T>
   T attribute(std::string_view name) const;
 

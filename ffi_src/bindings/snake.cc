@@ -39,8 +39,7 @@ SnakeArgs take_arguments(Call& call, Pass pass) {
   if (call.is_live(1)) args.alpha_cotangent = per_row(call.result("alpha's cotangent"));
   if (call.is_live(2)) args.beta_cotangent = per_row(call.result("beta's cotangent"));
   if (call.is_live(1) || call.is_live(2)) {
-    const int64_t bytes = dispatch_float(x.dtype, []<class T>() { return sizeof(T); });
-    args.slots = args.rows.length * bytes / SnakeArgs::kBytesPerSlot + 1;
+    args.slots = args.rows.length * size_of(x.dtype) / SnakeArgs::kBytesPerSlot + 1;
     args.partial_sums =
         static_cast<ParameterSums<float>*>(call.result("workspace")
                                                .of(DType::kFloat32)

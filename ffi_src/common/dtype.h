@@ -10,7 +10,7 @@
 
 namespace jaxkern {
 
-// The values are XLA's.
+// The values are XLA's. Types without a name here can still be moved as bits.
 enum class DType : uint8_t {
   kBool = 1,
   kInt8 = 2,
@@ -55,5 +55,68 @@ decltype(auto) dispatch_float(DType dtype, F&& f) {
     default: reject("expected float32, bfloat16 or float16, got ", dtype);
   }
 }
+
+// Every type that has a name. Usable on the device, where other types do nothing.
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable
+#endif
+template <class F>
+JAXKERN_INLINE void dispatch_named(DType dtype, F&& f) {
+  switch (dtype) {
+    case DType::kBool: return f.template operator()<bool>();
+    case DType::kInt8: return f.template operator()<int8_t>();
+    case DType::kInt16: return f.template operator()<int16_t>();
+    case DType::kInt32: return f.template operator()<int32_t>();
+    case DType::kInt64: return f.template operator()<int64_t>();
+    case DType::kUInt8: return f.template operator()<uint8_t>();
+    case DType::kUInt16: return f.template operator()<uint16_t>();
+    case DType::kUInt32: return f.template operator()<uint32_t>();
+    case DType::kUInt64: return f.template operator()<uint64_t>();
+    case DType::kFloat16: return f.template operator()<Float16>();
+    case DType::kFloat32: return f.template operator()<float>();
+    case DType::kFloat64: return f.template operator()<double>();
+    case DType::kBFloat16: return f.template operator()<BFloat16>();
+  }
+}
+
+// The unsigned integer of that many bytes.
+template <class F>
+decltype(auto) dispatch_bits(int bytes, F&& f) {
+  switch (bytes) {
+    case 1: return f.template operator()<uint8_t>();
+    case 2: return f.template operator()<uint16_t>();
+    case 4: return f.template operator()<uint32_t>();
+    case 8: return f.template operator()<uint64_t>();
+    default: reject("expected elements of 1, 2, 4 or 8 bytes, got ", bytes);
+  }
+}
+
+struct alignas(16) Bits128 {
+  uint64_t low, high;
+};
+
+// As `dispatch_bits`, up to the widest load.
+template <class F>
+decltype(auto) dispatch_unit(int bytes, F&& f) {
+  return bytes == 16 ? f.template operator()<Bits128>() : dispatch_bits(bytes, f);
+}
+
+// The widest unit that divides all of these addresses and byte counts.
+template <class... Values>
+int widest_unit(Values... values) {
+  const uint64_t bits = (16 | ... | uint64_t(values));
+  return bits & -bits;
+}
+
+inline bool is_integer(DType dtype) { return dtype >= DType::kInt8 && dtype <= DType::kUInt64; }
+
+inline bool is_named(DType dtype) {
+  bool named = false;
+  dispatch_named(dtype, [&]<class>() { named = true; });
+  return named;
+}
+
+// In bytes. Refuses types that XLA packs several to a byte. Defined beside XLA's own table.
+int size_of(DType);
 
 }  // namespace jaxkern

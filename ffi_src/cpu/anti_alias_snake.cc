@@ -9,6 +9,9 @@
 namespace jaxkern {
 namespace {
 
+constexpr int kLanes = 8;
+using Lanes [[gnu::vector_size(kLanes * sizeof(float))]] = float;
+
 constexpr int kStretch = 256;  // longer ones repeat less at their starts, but overflow the L1 cache
 static_assert(kStretch * sizeof(Float16) >= SnakeArgs::kBytesPerSlot);
 
@@ -122,7 +125,8 @@ void anti_alias_snake(Executor pool, const SnakeArgs& args, const SnakeFilters& 
       const bool along_time = args.rows.inner == 1;
       const int64_t group = along_time ? task / stretches : task % groups;
       const int64_t stretch = along_time ? task % stretches : task / groups;
-      run_stretch<kPass>(args, filters, RowGroup(args.rows, group * kLanes), stretch);
+      vectorised(
+          [&] { run_stretch<kPass>(args, filters, RowGroup(args.rows, group * kLanes), stretch); });
     });
   });
 

@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
+#include "common/divisor.h"
 #include "common/platform.h"
-#include "cuda/divisor.cuh"
 #include "cuda/staging.cuh"
 
 namespace jaxkern {
@@ -22,7 +22,7 @@ struct SnakeTiling {
   static constexpr int kLongSegment = 66, kShortSegment = 33;
 
   int segment, width, segments, entries;
-  Divisor slices, stretches;  // tiles across the inner axis and along time
+  Divisor<uint32_t> slices, stretches;  // tiles across the inner axis and along time
   int64_t tiles;
 
   // `step_bytes` is the shared memory that one step of one row takes.
@@ -31,14 +31,14 @@ struct SnakeTiling {
 
     const int64_t across = rows.inner <= kWholeWidth ? 1 : ceil_div(rows.inner, Patch::kMaxWidth);
     width = across == 1 ? rows.inner : round_up(ceil_div(rows.inner, across), 8);
-    slices = Divisor(ceil_div(rows.inner, width));
+    slices = Divisor<uint32_t>(ceil_div(rows.inner, width));
 
     // Two segments or more make a stretch at least SnakeArgs::kBytesPerSlot of each row.
     const int most = std::max(kTargetThreads / width, 2);
     const int64_t per_row = std::max<int64_t>(ceil_div(rows.length, segment), 1);
     const int64_t along = ceil_div(per_row, most);
     const int even = ceil_div(per_row, along);
-    stretches = Divisor(along);
+    stretches = Divisor<uint32_t>(along);
     segments = along == 1 ? even : std::min(most, round_up(even * width, kWarp) / width);
 
     const int fit = std::clamp(kTargetThreads / (width * segments), 1, 64);  // blockDim.z's limit

@@ -8,9 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike, DTypeLike
-
-KERNEL_FLOATS = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))
+from jax.typing import ArrayLike
 
 
 def as_array(name: str, value: ArrayLike) -> Array:
@@ -52,27 +50,13 @@ def check_choice(name: str, value: Any, choices: Collection[str | None]) -> None
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
 
 
-def arithmetic_dtype(dtype: DTypeLike) -> np.dtype:
-    """What floats of this type are computed and summed in."""
-    return np.dtype(np.float64 if np.dtype(dtype) == np.float64 else np.float32)
-
-
-def with_size(shape: tuple[int, ...], axis: int, size: int) -> tuple[int, ...]:
-    sizes = list(shape)
-    sizes[axis] = size
-    return tuple(sizes)
-
-
-def spread_over_rows(value: Array, x: Array, axis: int) -> Array:
-    """Broadcasts `value` to one element for each row of `x` along `axis`, sharded like the rows.
-
-    A kernel then sees no operand that shards have in common, and JAX sums the gradient itself.
-    """
-    shape = with_size(x.shape, axis, 1)
-    sharding = jax.typeof(x).sharding
-    if not any(sharding.spec) and not any(jax.typeof(value).sharding.spec):
-        return jnp.broadcast_to(value, shape)
-    spec = list(sharding.spec)
-    spec[axis] = None
-    mesh = jax.typeof(value).sharding.mesh if sharding.mesh.empty else sharding.mesh
-    return jnp.broadcast_to(value, shape, out_sharding=jax.NamedSharding(mesh, jax.P(*spec)))
+def as_integers(name: str, value: ArrayLike) -> Array:
+    """At least 32 bits wide. A NumPy value too large for JAX saturates, rather than wrap around."""
+    on_host = not any(isinstance(leaf, Array) for leaf in jax.tree.leaves(value))
+    if on_host and (host := np.asarray(value)).dtype.kind in "iu":
+        limits = np.iinfo(jax.dtypes.canonicalize_dtype(host.dtype))
+        value = host.clip(limits.min, limits.max)
+    array = as_array(name, value)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"{name} must have an integer dtype, got {array.dtype}")
+    return array if array.dtype.itemsize >= 4 else array.astype(jnp.int32)

@@ -11,7 +11,12 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
+from jaxkern._core.donation import before_reshapes, is_donated
 from jaxkern._core.library import target_name
+
+
+class Uncovered(Exception):
+    """Raised at lowering by a call that has no kernel. It completes "there is no kernel ..."."""
 
 
 @dataclass(frozen=True)
@@ -20,14 +25,27 @@ class CustomCall:
 
     Attributes:
         attributes: What the binding reads. Python integers arrive as int64.
-        axis: The one axis that the kernel needs whole, counted from the end, or None. Operands,
-            results and workspaces have equal sizes on all other axes, which XLA may then shard.
+        axis: The one axis that the kernel needs whole, counted from the end, or None.
         workspaces: Scratch buffers, passed after the results.
+        may_reuse: Operands whose buffer the first result takes if the caller donated it.
+        should_reuse: An operand whose buffer it takes unless the caller is known to keep it. The
+            binding must accept both in any shape.
     """
 
     attributes: Mapping[str, Any] = field(default_factory=dict)
     axis: int | None = None
     workspaces: Sequence[ShapedArray] = ()
+    may_reuse: Sequence[int] = ()
+    should_reuse: int | None = None
+
+    def is_splittable(self, ctx: mlir.LoweringRuleContext) -> bool:
+        """XLA cuts all arrays of a call alike, so they must agree on every axis but `axis`."""
+        avals: Sequence[Any] = [*ctx.avals_in, *ctx.avals_out, *self.workspaces]
+        others = {
+            (aval.ndim, *(n for i, n in enumerate(aval.shape, -aval.ndim) if i != self.axis))
+            for aval in avals
+        }
+        return len(others) == 1 and (self.axis is None or avals[0].ndim > 0)
 
 
 def is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
@@ -43,50 +61,84 @@ def is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
 def emit(
     ctx: mlir.LoweringRuleContext, kernel: str, call: CustomCall, operands: Sequence[ir.Value]
 ) -> Sequence[ir.Value]:
-    inputs: Sequence[Any] = ctx.avals_in
+    operands = list(operands)
+    inputs: list[Any] = list(ctx.avals_in)
     outputs = [*ctx.avals_out, *call.workspaces]
     attributes = {k: np.int64(v) if type(v) is int else v for k, v in call.attributes.items()}
     options: dict[str, Any] = {}
 
     # A sharding rule cannot hold symbolic sizes. Without one, XLA replicates the call.
     static = all(isinstance(size, int) for aval in (*inputs, *outputs) for size in aval.shape)
-    split = static and is_partitioned(ctx)
+    view = _LastAxisWhole(inputs[0].ndim, call.axis) if static and is_partitioned(ctx) else None
 
-    # XLA splits only leading axes. So show it the whole axis last, with the layout that makes both
-    # transposes free on a GPU.
-    rotate = split and call.axis not in (None, -1)
-    if rotate:
-        assert call.axis is not None
-        rank = inputs[0].ndim
-        order = [i for i in range(rank) if i != rank + call.axis] + [rank + call.axis]
-        inverse = np.argsort(order).tolist()
-        operands = [stablehlo.transpose(value, order) for value in operands]
-        inputs, outputs = (
-            [ShapedArray(tuple(aval.shape[i] for i in order), aval.dtype) for aval in avals]
-            for avals in (inputs, outputs)
-        )
-        options["operand_layouts"] = [inverse[::-1]] * len(inputs)
-        options["result_layouts"] = [inverse[::-1]] * len(outputs)
-        attributes["axis_shown_last"] = np.int64(call.axis)
-    if split:
-        options["extra_attributes"] = _partitioning(inputs, outputs, call.axis is not None)
+    reused = [index for index in call.may_reuse if is_donated(operands[index])]
+    if (index := call.should_reuse) is not None:
+        buffer = before_reshapes(operands[index])
+        if is_donated(buffer) is not False:
+            reused.append(index)
+            if static and not view:  # XLA would copy the buffer at a reshape on either side
+                operands[index] = buffer
+                inputs[index] = outputs[0] = ShapedArray(buffer.type.shape, inputs[index].dtype)
+    if reused:
+        options["operand_output_aliases"] = {reused[0]: 0}
+
+    if view:
+        operands = [view.enter(value) for value in operands]
+        inputs, outputs = ([view.type(aval) for aval in avals] for avals in (inputs, outputs))
+        options["operand_layouts"] = [view.layout] * len(inputs)
+        options["result_layouts"] = [view.layout] * len(outputs)
+        options["extra_attributes"] = _partitioning(inputs, outputs)
+        attributes["axis_shown_last"] = np.int64(call.axis or -1)
 
     lowering = jax.ffi.ffi_lowering(target_name(kernel), **options)
     results: Any = lowering(
         ctx.replace(avals_in=inputs, avals_out=outputs), *operands, **attributes
     )
     results = list(results)[: len(ctx.avals_out)]
-    return [stablehlo.transpose(value, inverse) for value in results] if rotate else results
+    if view:
+        return [view.leave(value) for value in results]
+    if outputs[0].shape != ctx.avals_out[0].shape:
+        results[0] = _reshape(results[0], ctx.avals_out[0].shape)
+    return results
+
+
+class _LastAxisWhole:
+    """XLA splits only leading axes, and never the last. So it is shown the whole axis last, or a
+    new one of size 1, with the layout that leaves the bytes in place. On a GPU that is free."""
+
+    def __init__(self, rank: int, axis: int | None) -> None:
+        self.is_new = axis is None
+        whole = rank if axis is None else rank + axis
+        self.order = [*(i for i in range(rank) if i != whole), whole]
+        self.inverse = np.argsort(self.order).tolist()
+        self.layout = self.inverse[::-1]
+
+    def type(self, aval: ShapedArray) -> ShapedArray:
+        return ShapedArray(tuple((*aval.shape, 1)[i] for i in self.order), aval.dtype)
+
+    def enter(self, value: Any) -> ir.Value:
+        if self.is_new:
+            return _reshape(value, [*value.type.shape, 1])
+        return stablehlo.transpose(value, self.order)
+
+    def leave(self, value: Any) -> ir.Value:
+        if self.is_new:
+            return _reshape(value, value.type.shape[:-1])
+        return stablehlo.transpose(value, self.inverse)
+
+
+def _reshape(value: Any, shape: Sequence[int]) -> ir.Value:
+    return stablehlo.reshape(ir.RankedTensorType.get(shape, value.type.element_type), value)
 
 
 def _partitioning(
-    inputs: Sequence[ShapedArray], outputs: Sequence[ShapedArray], last_is_whole: bool
+    inputs: Sequence[ShapedArray], outputs: Sequence[ShapedArray]
 ) -> dict[str, ir.Attribute]:
-    """Lets the partitioner split all arrays alike along every axis, or along all but the last."""
-    leading = inputs[0].shape[: -1 if last_is_whole else None]
+    """Lets the partitioner split all arrays alike along every axis but the last."""
+    leading = inputs[0].shape[:-1]
     if not leading:
         return {}
-    lasts = sorted({size for aval in (*inputs, *outputs) for size in aval.shape[len(leading) :]})
+    lasts = sorted({aval.shape[-1] for aval in (*inputs, *outputs)})
     # Shardy's factors are named i to z, then z_1, z_2, ...
     factors = [
         chr(ord("i") + n) if n < 18 else f"z_{n - 17}" for n in range(len(leading) + len(lasts))
@@ -94,12 +146,14 @@ def _partitioning(
     shared, whole = factors[: len(leading)], factors[len(leading) :]
 
     def describe(avals: Sequence[ShapedArray]) -> str:
-        own = ([whole[lasts.index(size)] for size in aval.shape[len(leading) :]] for aval in avals)
-        return ", ".join(f"[{', '.join(shared + last)}]" for last in own)
+        axes = ([*shared, whole[lasts.index(aval.shape[-1])]] for aval in avals)
+        return ", ".join(f"[{', '.join(names)}]" for names in axes)
 
     sizes = ", ".join(f"{f}={size}" for f, size in zip(factors, (*leading, *lasts), strict=True))
-    replicated = f" need_replication={{{', '.join(whole)}}}" if whole else ""
-    rule = f"({describe(inputs)})->({describe(outputs)}) {{{sizes}}}{replicated}, custom"
+    rule = (
+        f"({describe(inputs)})->({describe(outputs)}) {{{sizes}}} "
+        f"need_replication={{{', '.join(whole)}}}, custom"
+    )
     return {
         "mhlo.frontend_attributes": ir.DictAttr.get(
             {"num_batch_dims": ir.StringAttr.get(str(len(leading)))}

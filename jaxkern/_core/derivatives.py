@@ -69,7 +69,9 @@ def nonlinear(
     cotangent = Kernel(
         f"{name}_cotangent",
         formula=cotangent_formula,
-        results=lambda *avals, live, **_: list(compress(avals, live)),
+        results=lambda *avals, live, **_: [
+            a.update(weak_type=False) for a in compress(avals, live)
+        ],
         plan=cotangent_plan,
     )
     ad.primitive_jvps[primal] = partial(_primal_jvp, primal, tangent)

@@ -1,7 +1,7 @@
 """The primitive factory: eager calls, `vmap`, `shard_map`, and the choice of kernel or formula."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cache, partial
 from typing import Any, Literal
 
@@ -12,7 +12,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir, xla
 
 from jaxkern._core.arguments import check_choice
-from jaxkern._core.custom_call import CustomCall, emit
+from jaxkern._core.custom_call import CustomCall, Uncovered, emit, is_partitioned
+from jaxkern._core.explicit_mesh import lower_per_shard
 from jaxkern._core.library import LIBRARIES
 
 Implementation = Literal["ffi", "xla"] | None
@@ -28,7 +29,9 @@ class Kernel(Primitive):
     Args:
         formula: The same results in plain JAX, as a list.
         results: Their types.
-        plan: The custom call.
+        plan: The custom call. It may raise `Uncovered`.
+        shared: The operands that the kernel broadcasts along leading axes of size 1. `vmap` does
+            not copy these.
     """
 
     multiple_results = True
@@ -40,15 +43,19 @@ class Kernel(Primitive):
         formula: Formula,
         results: Callable[..., Sequence[ShapedArray]],
         plan: Callable[..., CustomCall],
+        shared: Collection[int] = (),
     ) -> None:
         super().__init__(name)
-        self.formula, self.results, self.plan = formula, results, plan
+        self.formula, self.results, self.plan, self.shared = formula, results, plan, shared
         self.def_impl(partial(xla.apply_primitive, self))
         self.def_abstract_eval(self._evaluate_types)
         batching.fancy_primitive_batchers[self] = self._batch
         mlir.register_lowering(self, partial(self._lower, None))
+        # A cached rule would not see the real operands, and so whether they are donated.
         for platform in LIBRARIES:
-            mlir.register_lowering(self, partial(self._lower, platform), platform=platform)
+            mlir.register_lowering(
+                self, partial(self._lower, platform), platform=platform, cacheable=False
+            )
 
     def __call__(
         self,
@@ -73,7 +80,7 @@ class Kernel(Primitive):
     def _evaluate_types(
         self, *operands: ShapedArray, implementation: Implementation, **params: Any
     ) -> list[ShapedArray]:
-        return [aval.update(weak_type=False) for aval in self.results(*operands, **params)]
+        return list(self.results(*operands, **params))
 
     def _batch(
         self, vmap: Any, operands: Sequence[Array], dims: Sequence[int | None], /, **params: Any
@@ -82,8 +89,12 @@ class Kernel(Primitive):
         mapped = any(dim is not None for dim in dims)
         if mapped:
             operands = [
-                batching.bdim_at_front(operand, dim, vmap.size, mesh_axis=vmap.explicit_mesh_axis)
-                for operand, dim in zip(operands, dims, strict=True)
+                operand[None]
+                if dim is None and index in self.shared
+                else batching.bdim_at_front(
+                    operand, dim, vmap.size, mesh_axis=vmap.explicit_mesh_axis
+                )
+                for index, (operand, dim) in enumerate(zip(operands, dims, strict=True))
             ]
         results = self.bind(*operands, **params)
         return results, [0 if mapped else None] * len(results)
@@ -96,17 +107,26 @@ class Kernel(Primitive):
         implementation: Implementation,
         **params: Any,
     ) -> Any:
-        if platform is None:
-            why = "for this platform, only for CPU and CUDA"
-        elif not LIBRARIES[platform].kernels:
-            why = f"for {platform}: {LIBRARIES[platform].status}"
-            if implementation is None:
-                _warn_once(f"jaxkern falls back to plain JAX, having no kernels {why}")
-        else:
-            return emit(ctx, self.name, self.plan(*ctx.avals_in, **params), operands)
-        if implementation == "ffi":
-            raise self._no_kernel(why)
+        try:
+            self._check_built(platform, warn=implementation is None)
+            call = self.plan(*ctx.avals_in, **params)
+            if call.is_splittable(ctx) or not is_partitioned(ctx):
+                return emit(ctx, self.name, call, operands)
+            bind = partial(self.bind, implementation=implementation, **params)
+            return lower_per_shard(ctx, call, bind, operands)
+        except Uncovered as why:
+            if implementation == "ffi":
+                raise self._no_kernel(str(why)) from None
         return mlir.lower_fun(self.formula, multiple_results=True)(ctx, *operands, **params)
+
+    def _check_built(self, platform: str | None, *, warn: bool) -> None:
+        if platform is None:
+            raise Uncovered("for this platform, only for CPU and CUDA")
+        if not LIBRARIES[platform].kernels:
+            why = f"for {platform}: {LIBRARIES[platform].status}"
+            if warn:
+                _warn_once(f"jaxkern falls back to plain JAX, having no kernels {why}")
+            raise Uncovered(why)
 
 
 @cache

@@ -6,13 +6,16 @@ from functools import partial
 from itertools import product
 
 import jax.numpy as jnp
+from jax import Array
 from jax.typing import DTypeLike
 
 import jaxkern
+from jaxkern._core.primitive import Implementation
 from jaxkern.bench.case import Case, Input, Mode
 
 DTYPES = (jnp.float32, jnp.bfloat16)
 TRAINING: tuple[Mode, ...] = ("forward", "forward + gradient")
+SEPARATE: tuple[Mode, ...] = ("forward", "gradient")
 
 
 @dataclass(frozen=True)
@@ -48,8 +51,116 @@ def _snake_cpu() -> Iterator[Case]:
         yield _snake(1, 96, 16384, axis, jnp.float32, mode)
 
 
+def _glu(
+    rows: int, width: int, dtype: DTypeLike, mode: Mode, op: Callable[..., Array] = jaxkern.geglu
+) -> Case:
+    x = Input((rows, 2 * width), dtype)
+    halves = {"forward": 3, "gradient": 5, "forward + gradient": 8}[mode]
+    return Case(f"{op.__name__}, [{rows}, 2 × {width}]", op, [x], mode, halves * x.bytes / 2)
+
+
+def _glu_table(rows: int, width: int) -> Iterator[Case]:
+    for op, mode, dtype in product((jaxkern.geglu, jaxkern.swiglu), SEPARATE, DTYPES):
+        yield _glu(rows, width, dtype, mode, op)
+
+
+def _add(shape: tuple[int, ...], dtype: DTypeLike, mode: Mode) -> Case:
+    x = Input(shape, dtype)
+    return Case(str(list(shape)), jaxkern.add, [x, x], mode, 3 * x.bytes)
+
+
+def _add_table(shape: tuple[int, ...]) -> Iterator[Case]:
+    return (_add(shape, dtype, "forward") for dtype in DTYPES)
+
+
+def _stack(count: int, shape: tuple[int, ...], axis: int, dtype: DTypeLike, mode: Mode) -> Case:
+    def function(*arrays: Array, implementation: Implementation) -> Array:
+        return jaxkern.stack(arrays, axis, implementation=implementation)
+
+    x = Input(shape, dtype)
+    return Case(
+        f"{count} × {list(shape)}, axis {axis}", function, [x] * count, mode, 2 * count * x.bytes
+    )
+
+
+def _stack_table(side: int) -> Iterator[Case]:
+    square, strip = (side, side), (side // 16, side // 4)
+    for count, shape, axis in [
+        *((8, square, a) for a in range(3)),
+        (3, square, 2),
+        (256, strip, 1),
+    ]:
+        yield from (_stack(count, shape, axis, dtype, "forward") for dtype in DTYPES)
+    yield from (_stack(8, square, 2, dtype, "gradient") for dtype in DTYPES)
+
+
+def _take(
+    shape: tuple[int, ...],
+    at: tuple[int, ...],
+    dtype: DTypeLike,
+    mode: Mode,
+    among: int | None = None,
+) -> Case:
+    """The forward pass reads each pick or all of `x`, whichever is less. A gradient writes all."""
+    x, indices = Input(shape, dtype), Input(at, jnp.int32, high=among or shape[1])
+    picks = x.bytes * at[1] / shape[1]
+    return Case(
+        f"{list(shape)} at {list(at)}" + (f", among {among} rows" if among else ""),
+        partial(jaxkern.take_along_axis, axis=1),
+        [x, indices],
+        mode,
+        indices.bytes + picks + (min(picks, x.bytes) if mode == "forward" else x.bytes),
+    )
+
+
+def _gather_table(batch: int) -> Iterator[Case]:
+    rows, elements = ((batch, 4096, 1024), (batch, 2048, 1)), ((512 * batch, 4096),) * 2
+    for (shape, at), mode, dtype in product((rows, elements), SEPARATE, DTYPES):
+        yield _take(shape, at, dtype, mode)
+    yield from (_take(*rows, dtype, "gradient", among=16) for dtype in DTYPES)
+
+
+def _last_token(shape: tuple[int, ...], dtype: DTypeLike, mode: Mode) -> Case:
+    def function(x: Array, lengths: Array, implementation: Implementation) -> Array:
+        return jaxkern.last_token(x, lengths=lengths, implementation=implementation)
+
+    x, lengths = Input(shape, dtype), Input(shape[:1], jnp.int32, high=shape[1])
+    return Case(
+        str(list(shape)), function, [x, lengths], mode, None if mode == "forward" else x.bytes
+    )
+
+
+def _last_token_table(shape: tuple[int, ...]) -> Iterator[Case]:
+    return (_last_token(shape, dtype, mode) for mode, dtype in product(SEPARATE, DTYPES))
+
+
 SUITES = {
     "anti_alias_snake": Suite(
         partial(_snake, 1, 96, 16384, -1, jnp.float32), _snake_gpu, _snake_cpu
+    ),
+    "glu": Suite(
+        partial(_glu, 512, 1024, jnp.float32),
+        partial(_glu_table, 8192, 14336),
+        partial(_glu_table, 512, 2048),
+    ),
+    "add": Suite(
+        partial(_add, (1024, 1024), jnp.float32),
+        partial(_add_table, (8192, 14336)),
+        partial(_add_table, (2048, 2048)),
+    ),
+    "stack": Suite(
+        partial(_stack, 4, (512, 512), 1, jnp.float32),
+        partial(_stack_table, 4096),
+        partial(_stack_table, 512),
+    ),
+    "gather": Suite(
+        partial(_take, (8, 512, 256), (8, 256, 1), jnp.float32),
+        partial(_gather_table, 32),
+        partial(_gather_table, 1),
+    ),
+    "last_token": Suite(
+        partial(_last_token, (8, 128, 768), jnp.float32),
+        partial(_last_token_table, (32, 2048, 2048)),
+        partial(_last_token_table, (8, 512, 768)),
     ),
 }

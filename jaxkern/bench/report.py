@@ -52,7 +52,7 @@ def check_table(results: Sequence[Result]) -> Table:
 def speed_table(op: str, results: Sequence[Result]) -> Table:
     table = _table(op, ["case", "pass", "dtype", "check"], ["µs", "XLA µs", "speed-up", "× floor"])
     for r in results:
-        figures = [f"{r.ours:.1f}", f"{r.xla:.1f}", f"{r.xla / r.ours:.2f}"]
+        figures = [f"{r.ours:.1f}", f"{r.xla:.1f}", f"{r.xla / r.ours:.2f}" if r.ours else ""]
         floor = f"{r.ours / r.floor:.2f}" if r.floor else ""
         label = r.case if r.route == "kernel" else f"{r.case} (formula)"
         table.add_row(label, r.mode, r.dtype, _verdict(r), *figures, floor)

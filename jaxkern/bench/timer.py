@@ -28,7 +28,7 @@ def _device_times(function: Callable[..., Any], arguments: Sequence[Any]) -> lis
     from jax.experimental.mosaic.gpu.profiler import Cupti  # slow to import, and needs CUDA
 
     measure = Cupti(finalize=False).measure(function, iterations=CALLS_PER_ROUND)
-    return [1e3 * milliseconds for milliseconds in measure(*arguments)[1]]
+    return [1e3 * milliseconds for milliseconds in measure(*arguments)[1] or [0]]  # or no kernel
 
 
 def _wall_times(function: Callable[..., Any], arguments: Sequence[Any]) -> list[float]:

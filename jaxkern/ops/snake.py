@@ -8,18 +8,11 @@ from jax import Array, lax
 from jax.core import ShapedArray
 from jax.typing import ArrayLike
 
-from jaxkern._core.arguments import (
-    KERNEL_FLOATS,
-    arithmetic_dtype,
-    as_axis,
-    as_flag,
-    as_float,
-    spread_over_rows,
-    with_size,
-)
+from jaxkern._core.arguments import as_axis, as_flag, as_float
 from jaxkern._core.custom_call import CustomCall
 from jaxkern._core.derivatives import Mask, nonlinear
 from jaxkern._core.primitive import Implementation
+from jaxkern._core.types import arithmetic_dtype, spread_over_rows, unless_kernel_float, with_size
 from jaxkern.ops.resampling import downsample, kaiser_sinc_filter, upsample
 
 _TAPS = tuple(kaiser_sinc_filter().tolist())
@@ -73,7 +66,7 @@ def anti_alias_snake(
         axis=time,
         log_scale=as_flag("log_scale", log_scale),
         implementation=implementation,
-        uncovered=None if x.dtype in KERNEL_FLOATS else str(x.dtype),
+        uncovered=unless_kernel_float(x.dtype),
     )
     return y
 
@@ -120,7 +113,7 @@ def _partial_sums(x: ShapedArray, *_: Any, live: Mask, axis: int, **__: Any) -> 
 _anti_alias_snake = nonlinear(
     "anti_alias_snake",
     formula=_formula,
-    results=lambda x, *_, **__: [x],
+    results=lambda x, *_, **__: [x.update(weak_type=False)],
     plan=_plan,
     cotangent_workspaces=_partial_sums,
 )

@@ -1,0 +1,96 @@
+// The activations of the gated units and of the matrix products' epilogues, with their derivatives.
+// A new one is a functor here, a line in `dispatch_activation`, and an entry in ops/activations.py.
+#pragma once
+
+#include <string_view>
+
+#include "common/error.h"
+#include "common/portable.h"
+
+namespace jaxkern {
+
+// Both within 2 ulp, flushing subnormals, and free of branches so that host loops vectorise.
+JAXKERN_INLINE float fast_exp2(float x) {
+#ifdef __CUDA_ARCH__
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  x = x < -127 ? -127 : x > 128 ? 128 : x;  // the exponent fields of zero and infinity
+  const float shifted = x + 0x1.8p23f, r = x - (shifted - 0x1.8p23f);
+  const float high = ((1.5363331e-4f * r + 1.3394750e-3f) * r + 9.6183656e-3f) * r + 5.5503422e-2f;
+  const float power = ((high * r + 0.24022649f) * r + 0.69314720f) * r + 1;
+  return power * bit_cast<float>((bit_cast<uint32_t>(shifted) + 127) << 23);
+#endif
+}
+
+JAXKERN_INLINE float fast_reciprocal(float x) {
+#ifdef __CUDA_ARCH__
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return 1 / x;
+#endif
+}
+
+inline constexpr float kLog2E = 1.44269504f;
+
+// A caller that uses only `value` does not pay for `slope`.
+struct Activated {
+  float value, slope;
+};
+
+// 1 / (1 + 2^-z), and its derivative by z ln 2. The cap keeps 2^-z finite.
+JAXKERN_INLINE Activated logistic2(float z) {
+  const float odds = fast_exp2(-z), value = fast_reciprocal(1 + odds);
+  return {value, fminf(odds, 0x1p126f) * value * value};
+}
+
+struct Sigmoid {
+  JAXKERN_INLINE Activated operator()(float x) const { return logistic2(kLog2E * x); }
+};
+
+struct Silu {
+  JAXKERN_INLINE Activated operator()(float x) const {
+    const auto [s, slope] = logistic2(kLog2E * x);
+    return {x * s, s + x * slope};
+  }
+};
+
+// x (1 + tanh z) / 2, which is x sigmoid(2z), for z = sqrt(2 / pi) (x + 0.044715 x³).
+struct GeluTanh {
+  JAXKERN_INLINE Activated operator()(float x) const {
+    constexpr float kLinear = 1.59576912f, kCubic = kLinear * 0.044715f;
+    const auto [s, slope] = logistic2(x * (kLog2E * kLinear + kLog2E * kCubic * (x * x)));
+    return {x * s, s + x * slope * (kLinear + 3 * kCubic * (x * x))};
+  }
+};
+
+// x Phi(x). The normal tail is exp(-x² / 2) times a polynomial in 1 / (1 + 0.34 |x|), fitted to
+// 1e-7. It shares the exponential with the slope and, unlike 1 + erf, does not cancel for x < 0.
+struct GeluErf {
+  JAXKERN_INLINE Activated operator()(float x) const {
+    const float t = fast_reciprocal(1 + 0.34f * fabsf(x)), bell = fast_exp2(-kLog2E / 2 * x * x);
+    const float high = ((4.3780482e-2f * t - 0.19619828f) * t + 0.25683390f) * t - 2.4496118e-2f;
+    const float tail = (((high * t + 0.15370564f) * t + 0.13040854f) * t + 0.13596580f) * t * bell;
+    const float phi = x < 0 ? tail : 1 - tail;
+    return {x * phi, phi + 0.39894228f * x * bell};
+  }
+};
+
+struct Relu {
+  JAXKERN_INLINE Activated operator()(float x) const {
+    return {x < 0 ? 0 : x, x > 0 ? 1.0f : 0.0f};
+  }
+};
+
+template <class F>
+decltype(auto) dispatch_activation(std::string_view name, F&& f) {
+  if (name == "sigmoid") return f(Sigmoid{});
+  if (name == "gelu_erf") return f(GeluErf{});
+  if (name == "gelu_tanh") return f(GeluTanh{});
+  if (name == "silu") return f(Silu{});
+  if (name == "relu") return f(Relu{});
+  reject("unknown activation '", name, "'");
+}
+
+}  // namespace jaxkern

@@ -1,0 +1,230 @@
+// Scatter-add of any lines, by sorting. The table is written once and never read.
+//
+//  1. Each line of updates gets its line of the table as a key, and a stable sort orders them.
+//  2. Where 32 sorted lines in a row share a key, their sum is stored; then sums of 32 such sums,
+//     and so on. However the indices collide, no thread then adds more than 62 terms of a level.
+//  3. A thread finds the run of its line of the table, and adds it up from the largest pieces.
+//
+// Step 3 is bound by memory. The others take tens of microseconds for 100,000 lines.
+#include <algorithm>
+#include <cub/device/device_radix_sort.cuh>
+
+#include "cuda/launch.cuh"
+#include "cuda/scatter_add.cuh"
+#include "cuda/vector.cuh"
+
+namespace jaxkern {
+namespace {
+
+#ifndef LINES
+#define LINES 2
+#endif
+constexpr int kThreads = 256;
+constexpr int kRadixBits = 5, kRadix = 1 << kRadixBits, kMaxLevels = 32 / kRadixBits;
+constexpr int kLinesPerThread = LINES;  // in step 3, whose chain of three loads needs the overlap
+
+struct Sorted {
+  uint32_t count, table_lines;
+  const uint32_t *keys, *lines;
+  // Where the run of every 2^group_bits-th line of the table starts. Narrow lines search from
+  // there.
+  uint32_t* starts;
+  int group_bits;
+  int64_t width;
+  Divisor<uint64_t> vectors;    // in a line
+  float* sums[kMaxLevels + 1];  // [level][i] covers sorted lines from i << level * kRadixBits on
+};
+
+__device__ __forceinline__ int64_t global_thread() {
+  return int64_t{blockIdx.x} * kThreads + threadIdx.x;
+}
+
+__device__ __forceinline__ uint32_t first_at_least(const uint32_t* keys, uint32_t begin,
+                                                   uint32_t end, int64_t key) {
+  while (begin < end) {
+    const uint32_t middle = begin + (end - begin) / 2;
+    keys[middle] < key ? begin = middle + 1 : end = middle;
+  }
+  return begin;
+}
+
+// An index out of range gets the key one past the table.
+__global__ void key_kernel(const __grid_constant__ GatherArgs args, uint32_t table_lines,
+                           uint32_t* keys, uint32_t* lines) {
+  const int64_t line = global_thread();
+  if (line >= args.walk.count()) return;
+  const int64_t source = args.source(line);
+  keys[line] = source < 0 ? table_lines : source, lines[line] = line;
+}
+
+__global__ void start_kernel(const __grid_constant__ Sorted sorted, int64_t groups) {
+  const int64_t group = global_thread();
+  if (group > groups) return;
+  const int64_t key = std::min<int64_t>(group << sorted.group_bits, sorted.table_lines);
+  sorted.starts[group] = first_at_least(sorted.keys, 0, sorted.count, key);
+}
+
+// A thread's sum of kWidth columns.
+template <class T, int kWidth>
+struct Accumulator {
+  using Floats = Vector<float, kWidth>;
+
+  Floats total = {};
+
+  template <class U>
+  __device__ __forceinline__ void add(const Vector<U, kWidth>& term) {
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) total[i] += float(term[i]);
+  }
+
+  // Adds entries [begin, end) of a level, where level 0 is the sorted updates.
+  __device__ __forceinline__ void add(const Sorted& sorted, const T* updates, int64_t column,
+                                      int level, uint32_t begin, uint32_t end) {
+    if (level == 0) {
+#pragma unroll 4
+      for (uint32_t i = begin; i < end; ++i)
+        add(Vector<T, kWidth>::load(updates + sorted.lines[i] * sorted.width + column));
+    } else {
+#pragma unroll 2
+      for (uint32_t i = begin; i < end; ++i)
+        add(Floats::load(sorted.sums[level] + i * sorted.width + column));
+    }
+  }
+
+  // Adds sorted lines [begin, end): at each level, the ragged ends that the next does not cover.
+  __device__ __forceinline__ void add_run(const Sorted& sorted, const T* updates, int64_t column,
+                                          uint32_t begin, uint32_t end) {
+#pragma unroll 1
+    for (int level = 0; begin < end; ++level) {
+      const uint32_t first = ceil_div(uint64_t{begin}, kRadix), last = end / kRadix;
+      add(sorted, updates, column, level, begin, first < last ? first * kRadix : end);
+      if (first < last) add(sorted, updates, column, level, last * kRadix, end);
+      begin = first, end = last;
+    }
+  }
+};
+
+template <class T, int kWidth>
+__global__ void __launch_bounds__(kThreads)
+    level_kernel(const __grid_constant__ Sorted sorted, const T* updates, int level) {
+  const auto [entry, vector] = sorted.vectors.divide(global_thread());
+  const int bits = level * kRadixBits;
+  if (entry >= sorted.count >> bits) return;
+  if (sorted.keys[entry << bits] != sorted.keys[((entry + 1) << bits) - 1]) return;
+  Accumulator<T, kWidth> sum;
+  sum.add(sorted, updates, vector * kWidth, level - 1, entry * kRadix, (entry + 1) * kRadix);
+  sum.total.store(sorted.sums[level] + entry * sorted.width + vector * kWidth);
+}
+
+template <class T, int kWidth>
+__global__ void __launch_bounds__(kThreads)
+    table_kernel(const __grid_constant__ Sorted sorted, const T* updates, T* table) {
+  const int64_t first = int64_t{blockIdx.x} * (kThreads * kLinesPerThread) + threadIdx.x;
+  const int64_t size = sorted.table_lines * sorted.vectors.value();
+
+  // Most runs have one line or none, so the first of each is fetched ahead.
+  uint32_t begin[kLinesPerThread], end[kLinesPerThread];
+  int64_t column[kLinesPerThread];
+  Vector<T, kWidth> head[kLinesPerThread] = {};
+#pragma unroll
+  for (int i = 0; i < kLinesPerThread; ++i) {
+    const auto [line, vector] = sorted.vectors.divide(std::min(first + i * kThreads, size - 1));
+    column[i] = vector * kWidth;
+    begin[i] = sorted.starts[line >> sorted.group_bits],
+    end[i] = sorted.starts[(line >> sorted.group_bits) + 1];
+    if (sorted.group_bits > 0) {
+      begin[i] = first_at_least(sorted.keys, begin[i], end[i], line);
+      end[i] = first_at_least(sorted.keys, begin[i], end[i], line + 1);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kLinesPerThread; ++i) {
+    if (begin[i] < end[i])
+      head[i] = head[i].load(updates + sorted.lines[begin[i]] * sorted.width + column[i]);
+  }
+#pragma unroll
+  for (int i = 0; i < kLinesPerThread; ++i) {
+    Accumulator<T, kWidth> sum;
+    if (end[i] - begin[i] == 1) {
+      sum.add(head[i]);
+    } else {
+      sum.add_run(sorted, updates, column[i], begin[i], end[i]);
+    }
+    Vector<T, kWidth> rounded;
+#pragma unroll
+    for (int j = 0; j < kWidth; ++j) rounded[j] = T(sum.total[j]);
+    if (first + i * kThreads < size) rounded.store(table + (first + i * kThreads) * kWidth);
+  }
+}
+
+// Hands out pieces of the workspace. ops/gather.py sizes it for these requests.
+class Arena {
+ public:
+  explicit Arena(Workspace workspace)
+      : next_(uintptr_t(workspace.data)), end_(next_ + workspace.bytes) {}
+
+  template <class T>
+  T* take(int64_t count) {
+    const uintptr_t start = round_up(next_, 256);
+    next_ = start + count * sizeof(T);
+    require(next_ <= end_, "the workspace is too small");
+    return reinterpret_cast<T*>(start);
+  }
+
+ private:
+  uintptr_t next_, end_;
+};
+
+Grid grid_for(int64_t threads) { return {ceil_div(threads, kThreads), kThreads}; }
+
+Sorted sort_lines(cudaStream_t stream, const GatherArgs& args, Arena& arena) {
+  require(std::max(args.walk.count(), args.table_lines()) < UINT32_MAX, "too many lines to sort");
+  Sorted sorted{};
+  sorted.count = args.walk.count(), sorted.table_lines = args.table_lines(),
+  sorted.width = args.width;
+
+  const auto take = [&] { return arena.take<uint32_t>(sorted.count); };
+  cub::DoubleBuffer<uint32_t> keys{take(), take()}, lines{take(), take()};
+  launch(key_kernel, grid_for(sorted.count), stream, args, sorted.table_lines, keys.Current(),
+         lines.Current());
+  size_t bytes = 0;
+  const auto sort = [&](void* scratch) {
+    check(cub::DeviceRadixSort::SortPairs(scratch, bytes, keys, lines, sorted.count, 0,
+                                          std::bit_width(sorted.table_lines), stream));
+  };
+  sort(nullptr);
+  sort(arena.take<char>(bytes));
+  sorted.keys = keys.Current(), sorted.lines = lines.Current();
+
+  sorted.group_bits = args.width < kWarp ? 5 : 0;
+  const int64_t groups = ceil_div(int64_t{sorted.table_lines}, 1 << sorted.group_bits);
+  sorted.starts = arena.take<uint32_t>(groups + 1);
+  launch(start_kernel, grid_for(groups + 1), stream, sorted, groups);
+  return sorted;
+}
+
+template <class T, int kWidth>
+void sum_lines(cudaStream_t stream, const GatherArgs& args, Sorted sorted, Arena& arena) {
+  const int64_t vectors = args.width / kWidth;
+  const T* const updates = static_cast<const T*>(args.picks);
+  sorted.vectors = Divisor<uint64_t>(vectors);
+  for (int64_t level = 1, entries = sorted.count; (entries /= kRadix) > 0; ++level) {
+    sorted.sums[level] = arena.take<float>(entries * args.width);
+    launch(level_kernel<T, kWidth>, grid_for(entries * vectors), stream, sorted, updates, level);
+  }
+  launch(table_kernel<T, kWidth>, grid_for(ceil_div(sorted.table_lines * vectors, kLinesPerThread)),
+         stream, sorted, updates, static_cast<T*>(args.table));
+}
+
+}  // namespace
+
+void scatter_add_by_sorting(Executor stream, const GatherArgs& args, Workspace workspace) {
+  dispatch_float(args.dtype, [&]<class T>() {
+    Arena arena(workspace);
+    const Sorted sorted = sort_lines(stream, args, arena);
+    const bool aligned = widest_unit(args.table, args.picks, args.width * sizeof(T)) == 16;
+    (aligned ? sum_lines<T, Vector<T>::kSize> : sum_lines<T, 1>)(stream, args, sorted, arena);
+  });
+}
+
+}  // namespace jaxkern

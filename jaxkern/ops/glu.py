@@ -1,0 +1,148 @@
+"""Gated units: a value times an activated gate."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.core import ShapedArray
+from jax.typing import ArrayLike
+
+from jaxkern._core.arguments import as_axis, as_flag, as_float
+from jaxkern._core.custom_call import CustomCall
+from jaxkern._core.derivatives import nonlinear
+from jaxkern._core.primitive import Implementation
+from jaxkern._core.types import (
+    arithmetic_dtype,
+    joint_spec,
+    result_type,
+    unless_kernel_float,
+    with_size,
+)
+from jaxkern.ops.activations import ACTIVATIONS, check_activation
+
+
+def glu(
+    x: ArrayLike,
+    *,
+    gate: ArrayLike | None = None,
+    activation: str = "sigmoid",
+    axis: int = -1,
+    gate_first: bool = False,
+    implementation: Implementation = None,
+) -> Array:
+    """`value * activation(gate)`.
+
+    Args:
+        x: The value and then the gate, as halves along `axis`. With `gate`, the value alone.
+        gate: The gate, of `x`'s shape, if it is a separate array.
+        activation: "sigmoid", "gelu_erf", "gelu_tanh", "silu" or "relu".
+        axis: The axis that holds the two halves.
+        gate_first: Whether the gate is the first half, as in fused `gate_up` weights.
+        implementation: "ffi" for the kernel, "xla" for plain JAX, None for the kernel if any.
+
+    Returns:
+        An array of the value's shape.
+
+    >>> print(glu(jnp.array([3.0, 4.0, -1.0, 2.0]), activation="relu"))
+    [0. 8.]
+    """
+    check_activation(activation)
+    gate_first = as_flag("gate_first", gate_first)
+    operands = [as_float("x", x)]
+    shape = operands[0].shape
+    if gate is None:
+        packed_axis = as_axis("axis", axis, len(shape))
+        if shape[packed_axis] % 2:
+            raise ValueError(f"x must have an even size on axis {axis}, got shape {shape}")
+    else:
+        packed_axis = None
+        operands.append(as_float("gate", gate))
+        if gate_first:
+            raise ValueError(
+                "gate_first=True orders the halves of x, and cannot be used with gate="
+            )
+        if operands[1].shape != shape:
+            raise ValueError(f"gate must have x's shape {shape}, got {operands[1].shape}")
+    dtype = jnp.result_type(*operands)
+    (y,) = _glu(
+        *(operand.astype(dtype) for operand in operands),
+        activation=activation,
+        axis=packed_axis,
+        gate_first=gate_first,
+        implementation=implementation,
+        uncovered=unless_kernel_float(dtype),
+    )
+    return y
+
+
+def geglu(
+    x: ArrayLike,
+    *,
+    gate: ArrayLike | None = None,
+    approximate: bool = False,
+    axis: int = -1,
+    gate_first: bool = False,
+    implementation: Implementation = None,
+) -> Array:
+    """`glu` with GELU: its erf form, or its tanh form if `approximate`.
+
+    >>> x = jnp.array([1.0, -3.0])
+    >>> print(f"{geglu(x)[0]:.7f} {geglu(x, approximate=True)[0]:.6f}")
+    -0.0040497 -0.003637
+    """
+    activation = "gelu_tanh" if as_flag("approximate", approximate) else "gelu_erf"
+    return glu(
+        x,
+        gate=gate,
+        activation=activation,
+        axis=axis,
+        gate_first=gate_first,
+        implementation=implementation,
+    )
+
+
+def swiglu(
+    x: ArrayLike,
+    *,
+    gate: ArrayLike | None = None,
+    axis: int = -1,
+    gate_first: bool = False,
+    implementation: Implementation = None,
+) -> Array:
+    """`glu` with SiLU.
+
+    >>> x = jnp.array([1.0, 2.0])
+    >>> print(f"{swiglu(x)[0]:.4f} {swiglu(x, gate_first=True)[0]:.4f}")
+    1.7616 1.4621
+    """
+    return glu(
+        x,
+        gate=gate,
+        activation="silu",
+        axis=axis,
+        gate_first=gate_first,
+        implementation=implementation,
+    )
+
+
+def _formula(*operands: Array, activation: str, axis: int | None, gate_first: bool) -> list[Array]:
+    dtype = operands[0].dtype
+    halves = operands if axis is None else jnp.split(operands[0], 2, axis)
+    value, gate = (
+        half.astype(arithmetic_dtype(dtype)) for half in halves[:: -1 if gate_first else 1]
+    )
+    return [(value * ACTIVATIONS[activation](gate)).astype(dtype)]
+
+
+def _results(*operands: ShapedArray, axis: int | None, **_: Any) -> list[ShapedArray]:
+    x = operands[0]
+    shape = x.shape if axis is None else with_size(x.shape, axis, x.shape[axis] // 2)
+    return [result_type(operands, shape, x.dtype, joint_spec(operands))]
+
+
+def _plan(*_: ShapedArray, activation: str, axis: int | None, gate_first: bool) -> CustomCall:
+    halves = {} if axis is None else {"axis": axis, "gate_first": gate_first}
+    return CustomCall({"activation": activation, "packed": axis is not None, **halves}, axis)
+
+
+_glu = nonlinear("glu", formula=_formula, results=_results, plan=_plan)

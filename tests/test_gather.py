@@ -1,0 +1,305 @@
+"""`gather`, `take_along_axis` and `last_token` against torch and NumPy."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import torch_reference as reference
+from jaxkern import gather, last_token, take_along_axis
+from support import (
+    FLOATS,
+    INTEGERS,
+    assert_close,
+    assert_same_bits,
+    derivatives,
+    implementations,
+    kernels_in,
+    normal,
+    random_array,
+)
+
+torch = reference.torch
+kernel = partial(take_along_axis, implementation="ffi")
+
+
+def torch_take(x, indices, axis, mode):
+    length = x.shape[axis]
+    indices = torch.from_numpy(np.where(indices < 0, indices + length, indices)).long()
+    picks = torch.take_along_dim(x, indices.clamp(0, length - 1), axis)
+    return picks if mode == "clip" else picks * ((indices >= 0) & (indices < length))
+
+
+def check(rng, shape, indices, axis, dtype, mode="fill", implementation="ffi"):
+    def ours(x):
+        return take_along_axis(
+            x, indices, axis, mode=mode, fill_value=0, implementation=implementation
+        )
+
+    primals = [normal(rng, shape, dtype)]
+    seeds = [normal(rng, shape, dtype)], normal(rng, jax.eval_shape(ours, *primals).shape, dtype)
+    expected = reference.derivatives(
+        partial(torch_take, indices=indices, axis=axis, mode=mode), primals, *seeds
+    )
+    actual = derivatives(ours, primals, *seeds)
+    assert_close(actual[:2], expected[:2], 0)
+    assert_close(actual[2], expected[2])
+
+
+CASES = [
+    ((7,), (20,), 0),
+    ((3, 50, 64), (3, 90, 1), 1),  # rows
+    ((3, 50, 7), (3, 90, 1), 1),  # misaligned rows
+    ((40, 3, 2, 8), (100, 3, 1, 1), 0),  # rows that span two axes
+    ((1, 50, 16), (4, 9, 1), 1),  # a shared table
+    ((4, 9, 16), (1, 30, 1), 1),  # shared indices
+    ((2, 9, 1), (2, 30, 5), 1),  # a table that broadcasts on the last axis
+    ((2, 6, 9, 5), (2, 1, 30, 5), 2),
+    ((300, 11), (300, 5), 1),  # many short slabs
+    ((5, 30, 6), (5, 40, 6), 1),
+    ((5, 1001), (5, 5003), 1),  # rows that are staged, in two pieces
+    ((3, 10_001), (3, 3000), 1),  # several tiles
+    ((6, 50_257), (6, 1), 1),
+    ((300, 200), (150, 200), 0),  # elements that are sorted
+    ((50,), (40_000,), 0),  # runs through two levels of sums
+]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "mode"), [("float32", "fill"), ("bfloat16", "clip"), ("float16", "fill")]
+)
+@pytest.mark.parametrize(("shape", "at", "axis"), CASES, ids=str)
+def test_values_and_derivatives(rng, shape, at, axis, dtype, mode):
+    reach = shape[axis] + 2
+    check(rng, shape, rng.integers(-reach, reach, at, np.int32), axis, dtype, mode)
+
+
+@pytest.mark.parametrize("mode", ["fill", "clip"])
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_the_formula(rng, dtype, mode):
+    check(rng, (1, 9, 4), rng.integers(-11, 11, (3, 500, 1)), 1, dtype, mode, "xla")
+
+
+@pytest.mark.parametrize(("shape", "at", "axis"), CASES, ids=str)
+def test_colliding_indices(rng, shape, at, axis):
+    check(rng, shape, rng.choice([0, 2, 2, 2, 5], at), axis, "float32")
+
+
+@implementations
+def test_the_last_tokens_of_tensorrt_llm_s_case(rng, implementation):
+    x, positions = normal(rng, (2, 128, 768)), np.array([101, 127])
+    expanded = np.broadcast_to(positions.reshape(2, 1, 1), (2, 1, 768)).copy()
+    expected = torch.gather(torch.from_numpy(x), 1, torch.from_numpy(expanded))[:, 0].numpy()
+    gradient = np.zeros_like(x)
+    gradient[[0, 1], positions] = expected
+    for f in (
+        lambda x: gather(x, expanded, 1, implementation=implementation)[:, 0],
+        lambda x: take_along_axis(x, expanded[..., :1], 1, implementation=implementation)[:, 0],
+        lambda x: last_token(x, lengths=[102, 128], implementation=implementation),
+    ):
+        y, pull = jax.vjp(f, x)
+        assert_same_bits((y, *pull(y)), (expected, gradient))
+
+
+def test_gather_takes_a_smaller_index_as_torch_does(rng):
+    x, indices = normal(rng, (4, 5, 6)), rng.integers(5, size=(1, 9, 3))
+    expected = torch.gather(torch.from_numpy(x), 1, torch.from_numpy(indices)).numpy()
+    assert_same_bits(gather(x, indices, 1, implementation="ffi"), expected)
+
+
+@implementations
+def test_out_of_range(implementation):
+    f = partial(
+        gather, np.float32([10, 20, 30]), np.array([-1, 3, -4]), 0, implementation=implementation
+    )
+    np.testing.assert_array_equal(f(), [30, np.nan, np.nan])
+    np.testing.assert_array_equal(f(fill_value=-1.5), [30, -1.5, -1.5])
+    np.testing.assert_array_equal(f(mode="clip"), [30, 30, 10])
+
+
+@implementations
+@pytest.mark.parametrize("dtype", INTEGERS)
+@pytest.mark.parametrize("wide_types", [False, True])
+def test_any_index_dtype_and_its_extremes(implementation, dtype, wide_types):
+    limits = np.iinfo(dtype)
+    indices = np.array([1, 127, limits.max, limits.max // 2 + 2, limits.min], dtype)
+    x = np.arange(1, 301, dtype=np.float32)
+    inside = [-300 <= int(i) < 300 for i in indices]
+    with jax.enable_x64(wide_types):
+        f = partial(gather, indices=indices, axis=0, implementation=implementation)
+        y, pull = jax.vjp(partial(f, fill_value=0), x)
+        np.testing.assert_array_equal(
+            y, [x[i] if ok else 0 for i, ok in zip(indices, inside, strict=True)]
+        )
+        assert pull(np.ones(5, np.float32))[0].sum() == sum(inside)
+        np.testing.assert_array_equal(
+            f(x, mode="clip"), [x[max(min(int(i), 299), -300)] for i in indices]
+        )
+
+
+@pytest.mark.parametrize(
+    "dtype", ["bool", *INTEGERS, *FLOATS, "float64", "float8_e5m2", "complex64", "complex128"]
+)
+@pytest.mark.parametrize(("shape", "at"), [((2, 9, 6), (2, 5, 1)), ((2, 1100), (2, 300))], ids=str)
+def test_any_dtype_with_jax_s_fill(rng, x64, dtype, shape, at):
+    x, indices = random_array(rng, shape, dtype), rng.integers(2 * shape[1], size=at)
+    actual, expected = (
+        np.asarray(kernel(x, indices, 1)),
+        np.asarray(jnp.take_along_axis(x, indices, 1)),
+    )
+    is_nan = expected != expected  # a type may have several
+    assert_same_bits((actual != actual, actual[~is_nan]), (is_nan, expected[~is_nan]))
+
+
+def test_dtypes_without_a_kernel_run_the_formula(x64):
+    keys = jax.random.split(jax.random.key(0), 3)
+    assert (gather(keys, np.array([2, 0]), 0) == keys[np.array([2, 0])]).all()
+    assert gather(jnp.array([1, -2], jnp.int4), np.array([1]), 0).tolist() == [-2]
+    gradient = jax.grad(lambda x: gather(x, np.array([1, 1]), 0).sum())(np.ones(2))
+    assert_same_bits(gradient, np.float64([0, 2]))
+
+
+@implementations
+@pytest.mark.parametrize(
+    ("shape", "at"), [((3,), (1024,)), ((3, 8), (4096, 1)), ((3,), (2**16,))], ids=str
+)
+def test_bfloat16_gradients_sum_in_float32(implementation, shape, at):
+    f = partial(take_along_axis, indices=np.zeros(at, int), axis=0, implementation=implementation)
+    y, pull = jax.vjp(f, jnp.ones(shape, jnp.bfloat16))
+    assert (pull(y)[0][0] == at[0]).all()
+
+
+@pytest.mark.parametrize(
+    ("shape", "at", "axis", "high"),
+    [((399, 128), (40_960, 1), 0, 1), ((64, 4096), (64, 4096), 1, 9)],
+    ids=str,
+)
+def test_colliding_gradients_repeat_their_bits(rng, shape, at, axis, high):
+    indices = rng.integers(high, size=at)
+    y, pull = jax.vjp(lambda x: kernel(x, indices, axis), jnp.zeros(shape))
+    cotangent, pull = normal(rng, y.shape), jax.jit(pull)
+    first = pull(cotangent)
+    assert_close(first[0].sum(axis), cotangent.astype(float).sum(axis))
+    for _ in range(20):
+        assert_same_bits(pull(cotangent), first)
+
+
+@implementations
+@pytest.mark.parametrize(
+    ("shape", "at"),
+    [
+        ((2, 0, 3), (2, 4, 1)),
+        ((2, 5, 3), (2, 0, 1)),
+        ((2, 5), (2, 0)),
+        ((0, 5), (0, 2)),
+        ((2, 5, 0), (2, 3, 1)),
+        ((1, 5, 1), (0, 3, 1)),
+        ((2, 5, 1), (2, 3, 0)),
+    ],
+    ids=str,
+)
+def test_empty_arrays(implementation, shape, at):
+    f = partial(
+        take_along_axis,
+        indices=np.zeros(at, int),
+        axis=1,
+        fill_value=7,
+        implementation=implementation,
+    )
+    y, pull = jax.vjp(f, jnp.ones(shape))
+    assert y.shape == np.broadcast_shapes((shape[0], 1, *shape[2:]), at)
+    assert (y == 7).all()
+    assert_same_bits(pull(y)[0], np.zeros(shape, np.float32))
+
+
+def test_vmap_does_not_copy_the_table():
+    f = jax.vmap(partial(kernel, axis=0), (None, 0))
+    jaxpr = jax.make_jaxpr(f)(np.ones((9, 5)), np.ones((4, 3, 1), int))
+    assert jaxpr.eqns[-1].invars[0].aval.shape == (1, 9, 5)
+
+
+@pytest.mark.parametrize(
+    ("op", "options", "error", "message"),
+    [
+        (
+            gather,
+            {"indices": np.ones((2, 1))},
+            TypeError,
+            "indices must have an integer dtype, got float32",
+        ),
+        (gather, {"indices": np.ones(2, int)}, ValueError, r"rank of x \(2, 3\), got shape \(2,\)"),
+        (gather, {"indices": np.ones((3, 1), int)}, ValueError, "may exceed x"),
+        (take_along_axis, {"indices": np.ones((3, 1), int)}, ValueError, "must broadcast with x"),
+        (gather, {"axis": 2}, ValueError, "axis=2 is out of range"),
+        (gather, {"mode": "wrap"}, ValueError, "mode must be one of 'fill', 'clip'"),
+        (gather, {"fill_value": np.nan}, ValueError, "not a value of x's dtype int8"),
+        (gather, {"fill_value": 300}, ValueError, "not a value of x's dtype int8"),
+        (gather, {"fill_value": [1]}, TypeError, "fill_value must be a constant scalar"),
+        (gather, {"x": np.ones((2, 0)), "mode": "clip"}, ValueError, "nothing to clip to"),
+    ],
+)
+def test_bad_arguments(op, options, error, message):
+    with pytest.raises(error, match=message):
+        op(**{"x": np.ones((2, 3), np.int8), "indices": np.ones((2, 1), int), "axis": 1, **options})
+
+
+@implementations
+@pytest.mark.parametrize("dtype", [bool, np.int8])
+def test_last_token_by_mask(rng, implementation, dtype):
+    x = normal(rng, (4, 4, 2, 3))
+    mask = np.array([[0, 0, 1, 1], [1, 1, 1, 1], [0, 0, 0, 0], [-1, 0, 2, 0]]).astype(dtype)
+    expected = np.stack([x[0, 3], x[1, 3], np.zeros_like(x[2, 0]), x[3, 2]])
+    assert_same_bits(last_token(x, mask=mask, implementation=implementation), expected)
+
+
+@implementations
+def test_last_token_of_empty_and_overlong_sequences(implementation):
+    x = np.arange(1, 13, dtype=np.float32).reshape(4, 3)
+    f = partial(last_token, lengths=np.array([0, 4, -1, 2]), implementation=implementation)
+    assert f(x).tolist() == [0, 0, 0, 11]
+    assert f(x, fill_value=-1).tolist() == [-1, -1, -1, 11]
+    assert_same_bits(jax.grad(lambda x: f(x).sum())(x), np.float32(x == 11))
+
+
+@implementations
+@pytest.mark.parametrize(
+    ("lengths", "expected"),
+    [
+        ([2, 0, 3], [2, 0, 5]),
+        ([0, -3, 1], [0, 0, 1]),
+        ([4, 2, 1], [4, 0, 0]),
+        ([2**31 - 1] * 2 + [3], [0, 0, 0]),
+    ],
+)
+def test_last_token_packed(implementation, lengths, expected):
+    x = np.arange(1, 6)[:, None]
+    assert (
+        last_token(x, lengths=lengths, packed=True, implementation=implementation)[:, 0].tolist()
+        == expected
+    )
+
+
+def test_last_token_runs_the_gather_kernel():
+    lowered = jax.jit(lambda x, mask: last_token(x, mask=mask)).lower(
+        np.ones((2, 3, 4)), np.ones((2, 3), bool)
+    )
+    assert kernels_in(lowered) == {"gather"}
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({}, ValueError, "one of lengths and mask, got neither"),
+        ({"lengths": [1, 1], "mask": np.ones((2, 3), int)}, ValueError, "got both"),
+        ({"lengths": [1]}, ValueError, r"a count for each sequence of x \(2, 3, 4\), got \(1,\)"),
+        ({"lengths": [1.0, 2.0]}, TypeError, "lengths must have an integer dtype"),
+        ({"mask": np.ones((2, 3))}, TypeError, "mask must be boolean or integer"),
+        ({"mask": np.ones((2, 4), int)}, ValueError, r"mask must have shape \(2, 3\)"),
+        ({"mask": np.ones((2, 3), int), "packed": True}, ValueError, "packed=True needs lengths"),
+    ],
+)
+def test_last_token_s_bad_arguments(options, error, message):
+    with pytest.raises(error, match=message):
+        last_token(np.ones((2, 3, 4)), **options)
