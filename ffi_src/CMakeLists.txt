@@ -23,16 +23,21 @@ endfunction()
 
 find_in_python(xla_include jaxlib/include)
 
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+include_directories(.)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>"
+                    "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>")
+
 function(add_platform platform)
   file(GLOB sources CONFIGURE_DEPENDS ${platform}/*.cc ${platform}/*.cu bindings/*.cc)
   set(library jaxkern_${platform})
   add_library(${library} MODULE ${sources})
-  target_include_directories(${library} PRIVATE .)
   target_include_directories(${library} SYSTEM PRIVATE "${xla_include}")
-  target_compile_options(${library} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>)
-  set_target_properties(${library} PROPERTIES
-    CXX_STANDARD 20 CXX_VISIBILITY_PRESET hidden CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden
-    CXX_SCAN_FOR_MODULES OFF)
   install(TARGETS ${library} DESTINATION jaxkern)
 endfunction()
 
@@ -66,9 +71,20 @@ set(CMAKE_CUDA_ARCHITECTURES ${JAXKERN_CUDA_ARCHITECTURES})
 enable_language(CUDA)
 
 add_platform(cuda)
+if(JAXKERN_CUDA_ARCHITECTURES MATCHES "(^|;)90a")
+  # These kernels use instructions that no other chip has, earlier or later.
+  find_in_python(cutlass_include cutlass_library/source/include)
+  add_library(hopper OBJECT cuda/hopper/matmul.cu)
+  target_include_directories(hopper SYSTEM PRIVATE "${cutlass_include}")
+  set_target_properties(hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
+  target_link_libraries(jaxkern_cuda PRIVATE hopper)
+  target_compile_definitions(jaxkern_cuda PRIVATE JAXKERN_HOPPER)
+  list(APPEND cuda_targets hopper)
+endif()
 list(JOIN JAXKERN_CUDA_ARCHITECTURES " " architectures)
-target_compile_definitions(jaxkern_cuda PRIVATE
-  JAXKERN_CUDA="CUDA ${CMAKE_CUDA_COMPILER_VERSION} for ${architectures}")
-target_compile_options(jaxkern_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+foreach(target jaxkern_cuda ${cuda_targets})
+  target_compile_definitions(${target} PRIVATE
+    JAXKERN_CUDA="CUDA ${CMAKE_CUDA_COMPILER_VERSION} for ${architectures}")
+endforeach()
 # Keeps the static CUDA runtime's symbols away from the one that JAX loads.
 target_link_options(jaxkern_cuda PRIVATE LINKER:--exclude-libs,ALL)

@@ -4,6 +4,7 @@ from jaxkern.ops.add import add
 from jaxkern.ops.gather import gather, take_along_axis
 from jaxkern.ops.glu import geglu, glu, swiglu
 from jaxkern.ops.last_token import last_token
+from jaxkern.ops.matmul import linear_glu, matmul, matmul_shared, matmul_sigmoid
 from jaxkern.ops.snake import anti_alias_snake
 from jaxkern.ops.stack import stack
 
@@ -14,6 +15,10 @@ __all__ = [
     "geglu",
     "glu",
     "last_token",
+    "linear_glu",
+    "matmul",
+    "matmul_shared",
+    "matmul_sigmoid",
     "stack",
     "swiglu",
     "take_along_axis",

@@ -68,7 +68,7 @@ def _run(cases: Sequence[tuple[str, Case]]) -> list[runner.Result]:
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task("Compiling and timing", total=2 * len(cases))
-        return list(runner.run(cases, "ffi", lambda: progress.advance(task)))
+        return list(runner.run(cases, lambda: progress.advance(task)))
 
 
 if __name__ == "__main__":

@@ -33,8 +33,9 @@ class Operand:
 class Row:
     """`forward`, `tangent` and `cotangent` are the kernels that each pass must run.
 
-    The route is the formula instead, with no kernel at all, on the platforms ("cpu", "cuda") and
-    meshes ("auto", "explicit", "manual") in `formula_on`.
+    The kernels give way to the formula on the platforms ("cpu", "cuda") and meshes ("auto",
+    "explicit", "manual") in `formula_on`, except for those in `everywhere`. The
+    kernels' route is taken with `implementation`, and the formula's with None.
     """
 
     name: str
@@ -44,6 +45,15 @@ class Row:
     tangent: set[str]
     cotangent: set[str]
     formula_on: tuple[str, ...] = ()
+    everywhere: tuple[str, ...] = ()
+    implementation: str | None = None
+
+    def route(self, passes, *setting):
+        """The `implementation` to pass on this platform and mesh, and the kernels that then run."""
+        kernels = set().union(*(getattr(self, name) for name in passes.split()))
+        if set(setting) & set(self.formula_on):
+            return None, kernels & set(self.everywhere)
+        return self.implementation, kernels
 
 
 def fused(name, kernel, function, operands, **options):
@@ -56,6 +66,24 @@ def gathering(name, function, operands, **options):
     return Row(name, function, operands, {"gather"}, {"gather"}, {"scatter_add"}, **options)
 
 
+def product(name, function, operands, kernel="matmul", gated=False):
+    """The suite is in float32, where only "ffi" chooses `matmul`'s kernel."""
+    if kernel == "matmul":
+        function = partial(function, precision="highest")
+    return Row(
+        name,
+        function,
+        operands,
+        {kernel},
+        {kernel, "glu_tangent"} if gated else {kernel},
+        {kernel, "glu_cotangent"} if gated else {kernel},
+        formula_on=("cpu", "auto"),
+        everywhere=("glu_tangent", "glu_cotangent"),
+        implementation="ffi" if kernel == "matmul" else None,
+    )
+
+
+WEIGHTS, BIAS = Operand((3, 2), shared=True), Operand((2,), shared=True)
 MATRIX = Operand((BATCH, 3))
 CHANNELS = Operand((3,), shared=True)
 
@@ -125,5 +153,24 @@ ROWS = [
         lambda x, lengths, **kw: jaxkern.last_token(x, lengths=lengths, **kw),
         [Operand((BATCH, 3, 2)), Operand((BATCH,), high=4)],
         formula_on=("auto",),
+    ),
+    product("matmul_batched", jaxkern.matmul, [Operand((BATCH, 2, 3)), Operand((BATCH, 3, 2))]),
+    product(
+        "matmul_sigmoid",
+        lambda a, b, bias, **kw: jaxkern.matmul_sigmoid(a, b, bias=bias, **kw),
+        [Operand((BATCH, 2, 3)), WEIGHTS, BIAS],
+    ),
+    product("matmul_shared", jaxkern.matmul_shared, [MATRIX, WEIGHTS], "matmul_shared"),
+    product(
+        "linear_glu",
+        lambda x, w, bias, **kw: jaxkern.linear_glu(x, w, bias=bias, activation="silu", **kw),
+        [MATRIX, WEIGHTS, BIAS],
+        gated=True,
+    ),
+    product(
+        "linear_glu_two_weights",
+        lambda x, w, g, **kw: jaxkern.linear_glu(x, w, w_gate=g, activation="gelu_erf", **kw),
+        [MATRIX, WEIGHTS, WEIGHTS],
+        gated=True,
     ),
 ]

@@ -53,20 +53,18 @@ class Subject:
     def check(self, build, passes, arrays=None, mesh=None):
         """Checks `build(op)(*arrays)`, which must run the kernels of `passes` and no others."""
         arrays = self.arrays if arrays is None else arrays
-        ours, formula = (build(partial(self.row.function, implementation=i)) for i in (None, "xla"))
-        compiled = jax.jit(ours).lower(*arrays).compile()
-        result = compiled(*arrays)
-        assert_close(result, jax.jit(formula)(*arrays))
 
-        def route(platform):
-            if {platform, mesh} & set(self.row.formula_on):
-                return set()
-            return set().union(*(getattr(self.row, name) for name in passes.split()))
+        def using(implementation):
+            return build(partial(self.row.function, implementation=implementation))
 
-        (device, *_) = jax.tree.leaves(result)[0].devices()
-        assert kernels_in(compiled) == route("cuda" if device.platform == "gpu" else "cpu")
+        on_gpu = (mesh_devices() if mesh else jax.devices())[0].platform == "gpu"
+        implementation, kernels = self.row.route(passes, "cuda" if on_gpu else "cpu", mesh)
+        compiled = jax.jit(using(implementation)).lower(*arrays).compile()
+        assert_close(compiled(*arrays), jax.jit(using("xla"))(*arrays))
+        assert kernels_in(compiled) == kernels
         if LIBRARIES["cuda"].kernels:
-            assert kernels_in(lower_for("cuda", ours, *arrays)) == route("cuda")
+            implementation, kernels = self.row.route(passes, "cuda", mesh)
+            assert kernels_in(lower_for("cuda", using(implementation), *arrays)) == kernels
         return compiled
 
 
@@ -240,9 +238,12 @@ def test_an_unknown_implementation_is_refused(row, subject):
         row.function(*subject.arrays, implementation="cuda")
 
 
+def mesh_devices():
+    return jax.devices()[:4] if len(jax.devices()) >= 4 else jax.devices("cpu")
+
+
 def batch_mesh(axis_type):
-    devices = jax.devices() if len(jax.devices()) >= 4 else jax.devices("cpu")
-    return jax.make_mesh((4,), ("batch",), (axis_type,), devices=devices[:4])
+    return jax.make_mesh((4,), ("batch",), (axis_type,), devices=mesh_devices())
 
 
 def shard(row, arrays, mesh):
@@ -295,7 +296,7 @@ def run_in_cuda_graphs(name):
         "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL",
         "xla_gpu_graph_min_graph_size": 1,
     }
-    graph = jax.jit(build(row.function), compiler_options=options)
+    graph = jax.jit(build(partial(row.function, implementation="ffi")), compiler_options=options)
     formula = jax.jit(build(partial(row.function, implementation="xla")))
     alive = []  # so that every replay sees new addresses
     for _ in range(4):

@@ -72,7 +72,8 @@ void bind_glu(Call& call) {
   }
   args.walk.add_axis(width, {1, 1, 1, 1, 1, 1});
   args.walk.add_axis(lines, pitches);
-  gated_unit(call.ready(), args, kPass, call.attribute<std::string_view>("activation"));
+  gated_unit(call.ready(), args, kPass,
+             parse_activation(call.attribute<std::string_view>("activation")));
 }
 
 const Target<bind_add> kAdd("add");

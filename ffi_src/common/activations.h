@@ -1,5 +1,5 @@
 // The activations of the gated units and of the matrix products' epilogues, with their derivatives.
-// A new one is a functor here, a line in `dispatch_activation`, and an entry in ops/activations.py.
+// A new one is a functor and its name here, and an entry in ops/activations.py.
 #pragma once
 
 #include <string_view>
@@ -83,14 +83,29 @@ struct Relu {
   }
 };
 
-template <class F>
-decltype(auto) dispatch_activation(std::string_view name, F&& f) {
-  if (name == "sigmoid") return f(Sigmoid{});
-  if (name == "gelu_erf") return f(GeluErf{});
-  if (name == "gelu_tanh") return f(GeluTanh{});
-  if (name == "silu") return f(Silu{});
-  if (name == "relu") return f(Relu{});
+enum class Activation { kNone, kSigmoid, kGeluErf, kGeluTanh, kSilu, kRelu };
+
+inline Activation parse_activation(std::string_view name) {
+  if (name == "sigmoid") return Activation::kSigmoid;
+  if (name == "gelu_erf") return Activation::kGeluErf;
+  if (name == "gelu_tanh") return Activation::kGeluTanh;
+  if (name == "silu") return Activation::kSilu;
+  if (name == "relu") return Activation::kRelu;
   reject("unknown activation '", name, "'");
+}
+
+// Calls `f(functor)`, unless there is no activation.
+JAXKERN_CALLS_ANY
+template <class F>
+JAXKERN_INLINE void dispatch_activation(Activation activation, F&& f) {
+  switch (activation) {
+    case Activation::kNone: return;
+    case Activation::kSigmoid: return f(Sigmoid{});
+    case Activation::kGeluErf: return f(GeluErf{});
+    case Activation::kGeluTanh: return f(GeluTanh{});
+    case Activation::kSilu: return f(Silu{});
+    case Activation::kRelu: return f(Relu{});
+  }
 }
 
 }  // namespace jaxkern

@@ -57,9 +57,7 @@ decltype(auto) dispatch_float(DType dtype, F&& f) {
 }
 
 // Every type that has a name. Usable on the device, where other types do nothing.
-#ifdef __CUDACC__
-#pragma nv_exec_check_disable
-#endif
+JAXKERN_CALLS_ANY
 template <class F>
 JAXKERN_INLINE void dispatch_named(DType dtype, F&& f) {
   switch (dtype) {

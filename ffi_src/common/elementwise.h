@@ -38,14 +38,14 @@ struct Add {
 
 // value * activation(gate). The inputs are the value and the gate, then their tangents or the
 // result's cotangent.
-template <Pass kPass, class Activation>
+template <Pass kPass, class Gate>
 struct GatedUnit {
   static constexpr int kInputs = kPass == Pass::kForward ? 2 : kPass == Pass::kTangent ? 4 : 3;
   static constexpr int kOutputs = kPass == Pass::kCotangent ? 2 : 1;
   static constexpr bool kBroadcasts = false;
 
   JAXKERN_INLINE std::array<float, kOutputs> operator()(std::array<float, kInputs> in) const {
-    const auto [gate, slope] = Activation{}(in[1]);
+    const auto [gate, slope] = Gate{}(in[1]);
     if constexpr (kPass == Pass::kForward) {
       return {in[0] * gate};
     } else if constexpr (kPass == Pass::kTangent) {
@@ -64,16 +64,15 @@ void dispatch_add(DType dtype, F&& f) {
 }
 
 template <class F>
-void dispatch_gated_unit(DType dtype, Pass pass, std::string_view name, F&& f) {
-  dispatch_activation(name, [&]<class Activation>(Activation) {
+void dispatch_gated_unit(DType dtype, Pass pass, Activation activation, F&& f) {
+  dispatch_activation(activation, [&]<class Gate>(Gate) {
     dispatch_pass(pass, [&]<Pass kPass>() {
-      dispatch_float(dtype,
-                     [&]<class T>() { f.template operator()<T, GatedUnit<kPass, Activation>>(); });
+      dispatch_float(dtype, [&]<class T>() { f.template operator()<T, GatedUnit<kPass, Gate>>(); });
     });
   });
 }
 
 void add(Executor, const ElementwiseArgs&);
-void gated_unit(Executor, const ElementwiseArgs&, Pass, std::string_view activation);
+void gated_unit(Executor, const ElementwiseArgs&, Pass, Activation);
 
 }  // namespace jaxkern

@@ -7,7 +7,10 @@
 
 #ifdef __CUDACC__
 #define JAXKERN_INLINE __host__ __device__ __forceinline__
+// Before a template that is passed host-only and device-only functions alike.
+#define JAXKERN_CALLS_ANY _Pragma("nv_exec_check_disable")
 #else
+#define JAXKERN_CALLS_ANY
 #define JAXKERN_INLINE inline
 #endif
 

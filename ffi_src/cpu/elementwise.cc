@@ -82,8 +82,7 @@ struct Map {
 
 void add(Executor pool, const ElementwiseArgs& args) { dispatch_add(args.dtype, Map{pool, args}); }
 
-void gated_unit(Executor pool, const ElementwiseArgs& args, Pass pass,
-                std::string_view activation) {
+void gated_unit(Executor pool, const ElementwiseArgs& args, Pass pass, Activation activation) {
   dispatch_gated_unit(args.dtype, pass, activation, Map{pool, args});
 }
 

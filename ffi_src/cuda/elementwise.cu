@@ -94,8 +94,7 @@ void add(Executor stream, const ElementwiseArgs& args) {
   dispatch_add(args.dtype, Map{stream, args});
 }
 
-void gated_unit(Executor stream, const ElementwiseArgs& args, Pass pass,
-                std::string_view activation) {
+void gated_unit(Executor stream, const ElementwiseArgs& args, Pass pass, Activation activation) {
   dispatch_gated_unit(args.dtype, pass, activation, Map{stream, args});
 }
 

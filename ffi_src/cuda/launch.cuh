@@ -30,11 +30,20 @@ inline void check(cudaError_t status) {
   throw std::runtime_error(message);
 }
 
+// Of the current device, which may differ from call to call.
+inline int device_attribute(cudaDeviceAttr attribute) {
+  int device, value;
+  check(cudaGetDevice(&device));
+  check(cudaDeviceGetAttribute(&value, attribute, device));
+  return value;
+}
+
 // Grids are one-dimensional, because the other two dimensions end at 65,535.
 struct Grid {
   int64_t blocks;
   dim3 threads;
   size_t shared_bytes = 0;
+  unsigned cluster = 1;
 };
 
 template <class... Parameters, class... Arguments>
@@ -45,10 +54,8 @@ void launch(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream,
   if (grid.shared_bytes > 32 << 10) {
     // The limit is kept per device, so it is raised on every launch. It goes to the device's most,
     // since threads that launch different sizes would otherwise lower it under each other.
-    int device, most;
+    const int most = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
     cudaFuncAttributes attributes;
-    check(cudaGetDevice(&device));
-    check(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
     check(cudaFuncGetAttributes(&attributes, kernel));
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                most - int(attributes.sharedSizeBytes)));
@@ -58,6 +65,10 @@ void launch(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream,
   config.blockDim = grid.threads;
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = stream;
+  cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
+  cluster.val.clusterDim = {grid.cluster, 1, 1};
+  config.attrs = &cluster;
+  config.numAttrs = grid.cluster > 1;
   check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 

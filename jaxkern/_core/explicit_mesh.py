@@ -7,32 +7,36 @@ import jax
 from jax import Array
 from jax.interpreters import mlir
 
-from jaxkern._core.custom_call import CustomCall, Uncovered
+from jaxkern._core.custom_call import Uncovered
 from jaxkern._core.types import Spec, joint_spec, mesh_of
+
+
+def explicit_mesh(ctx: Any) -> Any:
+    """The equation's mesh. Only an Explicit one tells how the operands are sharded."""
+    mesh = mesh_of([*ctx.avals_in, *ctx.avals_out])
+    if not mesh.explicit_axes or any(mesh.shape[name] > 1 for name in mesh.auto_axes):
+        raise Uncovered("for this call on an Auto mesh; use an Explicit mesh or shard_map")
+    return mesh
 
 
 def lower_per_shard(
     ctx: mlir.LoweringRuleContext,
-    call: CustomCall,
-    bind: Callable[..., Sequence[Array]],
+    f: Callable[..., Sequence[Array]],
     operands: Sequence[Any],
+    in_specs: Sequence[Spec],
+    out_specs: Sequence[Spec],
 ) -> Any:
-    """Lowers `shard_map(bind)`. Only an Explicit mesh tells how the operands are sharded."""
-    avals: Sequence[Any] = [*ctx.avals_in, *ctx.avals_out]
-    mesh = mesh_of(avals)
-    if mesh.empty or any(mesh.shape[name] > 1 for name in mesh.auto_axes):
-        raise Uncovered("for this call on an Auto mesh; use an Explicit mesh or shard_map")
-
-    specs = _broadcast_specs(ctx, call)
-    inputs, outputs = ([jax.P(*spec) for spec in part] for part in specs)
+    """Lowers `shard_map(f)`, resharding the operands and results to fit."""
+    mesh = explicit_mesh(ctx)
+    inputs, outputs = ([jax.P(*spec) for spec in specs] for specs in (in_specs, out_specs))
 
     def per_shard(*arrays: Array) -> list[Array]:
         with jax.sharding.use_abstract_mesh(mesh):
             mapped = jax.shard_map(
-                lambda *shards: list(bind(*shards)),
+                lambda *shards: list(f(*shards)),
                 in_specs=tuple(inputs),
                 out_specs=outputs,
-                axis_names=set(mesh.explicit_axes),
+                axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
                 check_vma=False,
             )
             results = mapped(*jax.reshard(list(arrays), inputs))
@@ -41,9 +45,9 @@ def lower_per_shard(
     return mlir.lower_fun(per_shard, multiple_results=True)(ctx, *operands)
 
 
-def _broadcast_specs(ctx: Any, call: CustomCall) -> tuple[list[Spec], list[Spec]]:
-    """Every array is sharded alike, except along `call.axis` and where it broadcasts."""
-    joint = joint_spec([*ctx.avals_in, *ctx.avals_out], call.axis)
+def broadcast_specs(ctx: Any, whole: int | None) -> tuple[list[Spec], list[Spec]]:
+    """Shards every operand and result alike, except along `whole` and where it broadcasts."""
+    joint = joint_spec([*ctx.avals_in, *ctx.avals_out], whole)
     inputs, outputs = (
         [[None if n == 1 else axes for n, axes in zip(a.shape, joint, strict=True)] for a in avals]
         for avals in (ctx.avals_in, ctx.avals_out)

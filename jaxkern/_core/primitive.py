@@ -13,49 +13,34 @@ from jax.interpreters import batching, mlir, xla
 
 from jaxkern._core.arguments import check_choice
 from jaxkern._core.custom_call import CustomCall, Uncovered, emit, is_partitioned
-from jaxkern._core.explicit_mesh import lower_per_shard
+from jaxkern._core.explicit_mesh import broadcast_specs, lower_per_shard
 from jaxkern._core.library import LIBRARIES
 
 Implementation = Literal["ffi", "xla"] | None
 Formula = Callable[..., Sequence[Array]]
+Results = Callable[..., Sequence[ShapedArray]]
 
 
-class Kernel(Primitive):
+class Operation(Primitive):
     """A primitive that lowers to the native kernel of the same name, or else to `formula`.
 
-    `formula` takes the operands, `results` and `plan` take their types, and all three take the
-    primitive's parameters by keyword. Axes in parameters count from the end.
-
     Args:
-        formula: The same results in plain JAX, as a list.
-        results: Their types.
-        plan: The custom call. It may raise `Uncovered`.
-        shared: The operands that the kernel broadcasts along leading axes of size 1. `vmap` does
-            not copy these.
+        formula: Takes the operands and, by keyword, the parameters. Returns the results as a list.
+        results: The same for their types.
     """
 
     multiple_results = True
 
-    def __init__(
-        self,
-        name: str,
-        *,
-        formula: Formula,
-        results: Callable[..., Sequence[ShapedArray]],
-        plan: Callable[..., CustomCall],
-        shared: Collection[int] = (),
-    ) -> None:
+    def __init__(self, name: str, *, formula: Formula, results: Results) -> None:
         super().__init__(name)
-        self.formula, self.results, self.plan, self.shared = formula, results, plan, shared
+        self.formula = formula
         self.def_impl(partial(xla.apply_primitive, self))
-        self.def_abstract_eval(self._evaluate_types)
+        self.def_abstract_eval(lambda *avals, implementation, **params: results(*avals, **params))
         batching.fancy_primitive_batchers[self] = self._batch
         mlir.register_lowering(self, partial(self._lower, None))
-        # A cached rule would not see the real operands, and so whether they are donated.
+        # A cached rule would not see where the operands come from, such as a donated argument.
         for platform in LIBRARIES:
-            mlir.register_lowering(
-                self, partial(self._lower, platform), platform=platform, cacheable=False
-            )
+            mlir.register_lowering(self, partial(self._lower, platform), platform, cacheable=False)
 
     def __call__(
         self,
@@ -72,31 +57,25 @@ class Kernel(Primitive):
             return self.formula(*operands, **params)
         return self.bind(*_vary_alike(operands), implementation=implementation, **params)
 
-    def _no_kernel(self, why: str) -> NotImplementedError:
-        return NotImplementedError(
-            f"jaxkern has no {self.name} kernel {why}. implementation=None runs plain JAX instead."
-        )
+    def batch(
+        self, vmap: Any, operands: Sequence[Array], dims: Sequence[int | None], /, **params: Any
+    ) -> Sequence[Array]:
+        """The results, with the mapped axis first. At least one operand is mapped."""
+        raise NotImplementedError
 
-    def _evaluate_types(
-        self, *operands: ShapedArray, implementation: Implementation, **params: Any
-    ) -> list[ShapedArray]:
-        return list(self.results(*operands, **params))
+    def lower(
+        self, platform: str, ctx: mlir.LoweringRuleContext, operands: Sequence[Any], **params: Any
+    ) -> Any:
+        """Emits the kernel, or raises `Uncovered` before it has emitted anything."""
+        raise NotImplementedError
 
     def _batch(
         self, vmap: Any, operands: Sequence[Array], dims: Sequence[int | None], /, **params: Any
     ) -> tuple[Sequence[Array], list[int | None]]:
-        """The mapped axis becomes one more leading axis."""
         mapped = any(dim is not None for dim in dims)
-        if mapped:
-            operands = [
-                operand[None]
-                if dim is None and index in self.shared
-                else batching.bdim_at_front(
-                    operand, dim, vmap.size, mesh_axis=vmap.explicit_mesh_axis
-                )
-                for index, (operand, dim) in enumerate(zip(operands, dims, strict=True))
-            ]
-        results = self.bind(*operands, **params)
+        results = (
+            self.batch(vmap, operands, dims, **params) if mapped else self.bind(*operands, **params)
+        )
         return results, [0 if mapped else None] * len(results)
 
     def _lower(
@@ -108,25 +87,75 @@ class Kernel(Primitive):
         **params: Any,
     ) -> Any:
         try:
+            if platform is None:
+                raise Uncovered("for this platform, only for CPU and CUDA")
             self._check_built(platform, warn=implementation is None)
-            call = self.plan(*ctx.avals_in, **params)
-            if call.is_splittable(ctx) or not is_partitioned(ctx):
-                return emit(ctx, self.name, call, operands)
-            bind = partial(self.bind, implementation=implementation, **params)
-            return lower_per_shard(ctx, call, bind, operands)
+            return self.lower(platform, ctx, operands, implementation=implementation, **params)
         except Uncovered as why:
             if implementation == "ffi":
                 raise self._no_kernel(str(why)) from None
         return mlir.lower_fun(self.formula, multiple_results=True)(ctx, *operands, **params)
 
-    def _check_built(self, platform: str | None, *, warn: bool) -> None:
-        if platform is None:
-            raise Uncovered("for this platform, only for CPU and CUDA")
-        if not LIBRARIES[platform].kernels:
-            why = f"for {platform}: {LIBRARIES[platform].status}"
+    def _check_built(self, platform: str, *, warn: bool) -> None:
+        library = LIBRARIES[platform]
+        if not library.kernels:
             if warn:
-                _warn_once(f"jaxkern falls back to plain JAX, having no kernels {why}")
-            raise Uncovered(why)
+                _warn_once(f"jaxkern falls back to plain JAX for {platform}: {library.status}")
+            raise Uncovered(f"for {platform}: {library.status}")
+        if self.name not in library.kernels:
+            raise Uncovered(f"for {platform}, where it is left to XLA")
+
+    def _no_kernel(self, why: str) -> NotImplementedError:
+        return NotImplementedError(
+            f"jaxkern has no {self.name} kernel {why}. implementation=None runs plain JAX instead."
+        )
+
+
+class Kernel(Operation):
+    """An op on arrays of one rank that treats all axes but one alike, and so needs no rules of its
+    own for `vmap` or sharding. Axes in its parameters count from the end.
+
+    Args:
+        plan: Takes the operands' types and the parameters, and returns the custom call. It may
+            raise `Uncovered`.
+        shared: The operands that the kernel broadcasts along leading axes of size 1. `vmap` does
+            not copy these.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        formula: Formula,
+        results: Results,
+        plan: Callable[..., CustomCall],
+        shared: Collection[int] = (),
+    ) -> None:
+        super().__init__(name, formula=formula, results=results)
+        self.plan, self.shared = plan, shared
+
+    def batch(
+        self, vmap: Any, operands: Sequence[Array], dims: Sequence[int | None], /, **params: Any
+    ) -> Sequence[Array]:
+        operands = [
+            operand[None]
+            if dim is None and index in self.shared
+            else batching.bdim_at_front(operand, dim, vmap.size, mesh_axis=vmap.explicit_mesh_axis)
+            for index, (operand, dim) in enumerate(zip(operands, dims, strict=True))
+        ]
+        return self.bind(*operands, **params)
+
+    def lower(
+        self, platform: str, ctx: mlir.LoweringRuleContext, operands: Sequence[Any], **params: Any
+    ) -> Any:
+        call = self.plan(
+            *ctx.avals_in, **{k: v for k, v in params.items() if k != "implementation"}
+        )
+        if call.is_splittable(ctx) or not is_partitioned(ctx):
+            return emit(ctx, self.name, call, operands)
+        return lower_per_shard(
+            ctx, partial(self.bind, **params), operands, *broadcast_specs(ctx, call.axis)
+        )
 
 
 @cache

@@ -53,6 +53,7 @@ class Case:
     Attributes:
         function: Takes the inputs and `implementation=`.
         traffic: The bytes that must move through memory, which set the floor.
+        baseline: What XLA is timed on, if it has a faster form than the op's own formula.
     """
 
     label: str
@@ -60,6 +61,7 @@ class Case:
     inputs: Sequence[Input]
     mode: Mode = "forward"
     traffic: float | None = None
+    baseline: Callable[..., Array] | None = None
 
     @property
     def dtype(self) -> str:
@@ -84,6 +86,8 @@ class Case:
 
             def f(floats: dict[int, Array]) -> Array:
                 merged = (floats.get(n, v) for n, v in enumerate(inputs))
+                if implementation == "xla" and self.baseline:
+                    return self.baseline(*merged)
                 return self.function(*merged, implementation=implementation)
 
             if self.mode == "forward":

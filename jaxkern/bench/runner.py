@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxkern.bench.case import Case, Input
-from jaxkern.bench.timer import median_microseconds
+from jaxkern.bench.timer import median_microseconds, on_gpu
 
 
 @dataclass(frozen=True)
@@ -42,13 +42,12 @@ class Result:
         return self.error <= max(1e-4, 2 * float(jnp.finfo(self.dtype).eps))
 
 
-def run(
-    cases: Sequence[tuple[str, Case]], implementation: str | None, advance: Callable[[], None]
-) -> Iterator[Result]:
+def run(cases: Sequence[tuple[str, Case]], advance: Callable[[], None]) -> Iterator[Result]:
     """Measures each (op, case). Calls `advance` twice for each: once compiled, and once timed."""
 
     def compile_case(case: Case) -> tuple[Any, Any, Any]:
         structs = [argument.struct for argument in case.arguments()]
+        implementation = "ffi" if on_gpu() else None  # a CPU has no kernels for products
         ours, xla = (case.program(i).lower(*structs) for i in (implementation, "xla"))
         compare = jax.jit(_relative_error).lower(ours.out_info, ours.out_info)
         programs = ours.compile(), xla.compile(), compare.compile()

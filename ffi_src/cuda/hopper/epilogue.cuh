@@ -1,0 +1,159 @@
+// The Hopper product's epilogue: bias, activation and gate on the sums in registers, then stores.
+//
+// A warp has 16 rows of the tile, and takes them a box of 64 columns at a time. Of each box, a
+// thread has 32 values: value 4j + 2h + c is at row lane / 4 + 8h, column 8j + 2 (lane % 4) + c.
+#pragma once
+
+#include <cute/arch/copy_sm90.hpp>
+
+#include "cuda/hopper/pipeline.cuh"
+
+namespace jaxkern::hopper {
+
+inline constexpr int kWarpRows = 16;
+using Fragment = float[kWarpRows * kBox / kWarp];
+
+// One warp's rows of a box, on their way out.
+struct alignas(1024) Staging {
+  uint4 chunk[kWarpRows][8];
+};
+
+template <class T>
+__device__ __forceinline__ uint32_t pack(float low, float high) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    return bit_cast<uint32_t>(__floats2bfloat162_rn(low, high));
+  } else {
+    return bit_cast<uint32_t>(__floats2half2_rn(low, high));
+  }
+}
+
+template <class T, class Tile>
+class Epilogue {
+ public:
+  // `staging` is this warp's, and `biases` this warpgroup's.
+  __device__ __forceinline__ Epilogue(const Parameters& p, Staging* staging, float2* biases,
+                                      int consumer)
+      : p_(p), staging_(staging), biases_(biases), consumer_(consumer) {}
+
+  // Before the main loop, which hides the latency of the bias.
+  __device__ __forceinline__ void begin(Position tile) {
+    tile_ = tile;
+    tile_.row += consumer_ * kBox + threadIdx.x / kWarp % 4 * kWarpRows;
+    const int column = 2 * (threadIdx.x % 128),
+              side = p_.args.gated && column >= Tile::kColumns / 2;
+    const int first = tile.column + column - side * Tile::kColumns / 2;
+    if (has_bias() && column < Tile::kColumns) {
+      bias_ = {p_.args.load_bias<T>(side, tile.entry, first),
+               p_.args.load_bias<T>(side, tile.entry, first + 1)};
+    }
+  }
+
+  template <int kCount>
+  __device__ __forceinline__ void finish(const float (&sums)[kCount]) {
+    const MatmulArgs& args = p_.args;
+    if (has_bias()) {
+      cutlass::arch::NamedBarrier::sync(128, consumer_);  // the last tile's have been read
+      biases_[threadIdx.x % 128] = bias_;
+      cutlass::arch::NamedBarrier::sync(128, consumer_);
+    }
+    if (tile_.row >= args.m) return;
+
+    // Not unrolled: the code runs once for each tile, and would miss the instruction cache.
+    const int boxes = args.gated ? Tile::kBoxesAcross / 2 : Tile::kBoxesAcross;
+#pragma unroll 1
+    for (int box = 0; box < boxes; ++box) {
+      const int column = tile_.column + box * kBox;
+      if (column >= args.n) break;
+      Fragment active, value;
+      take<0, Tile::kBoxesAcross>(active, sums, args.gated ? boxes + box : box);
+      if (args.z[0].data) store(active, p_.z[args.gated], args.z[args.gated], column);
+      dispatch_activation(args.activation, [&](auto f) {
+#pragma unroll
+        for (float& x : active) x = f(x).value;
+      });
+      if (args.gated) {
+        take<0, Tile::kBoxesAcross / 2>(value, sums, box);
+        if (args.z[0].data) store(value, p_.z[0], args.z[0], column);
+#pragma unroll
+        for (int i = 0; i < std::ssize(value); ++i) active[i] *= value[i];
+      }
+      store(active, p_.y, args.y, column);
+    }
+  }
+
+  // Shared memory must outlive the stores that read it.
+  __device__ __forceinline__ void drain() { cute::tma_store_wait<0>(); }
+
+ private:
+  __device__ __forceinline__ bool has_bias() const { return p_.args.bias[0].data; }
+
+  // Copies out a box in [kFirst, kLast) and adds its bias. Registers need constant indices.
+  template <int kFirst, int kLast, int kCount>
+  __device__ __forceinline__ void take(Fragment& values, const float (&sums)[kCount],
+                                       int box) const {
+    if constexpr (kLast - kFirst > 1) {
+      constexpr int kMiddle = (kFirst + kLast) / 2;
+      box < kMiddle ? take<kFirst, kMiddle>(values, sums, box)
+                    : take<kMiddle, kLast>(values, sums, box);
+    } else {
+#pragma unroll
+      for (int i = 0; i < std::ssize(values); ++i) {
+        const float2 bias = biases_[kFirst * kBox / 2 + i / 4 * 4 + threadIdx.x % 4];
+        values[i] = sums[kFirst * std::ssize(values) + i] + (i % 2 ? bias.y : bias.x);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void store(const Fragment& values, const CUtensorMap& map,
+                                        const Matrix& matrix, int column) {
+    p_.args.float_result ? store_floats(values, matrix, column) : store_halves(values, map, column);
+  }
+
+  // Four lanes fill a sector, so floats go straight to memory.
+  __device__ __forceinline__ void store_floats(const Fragment& values, const Matrix& matrix,
+                                               int column) const {
+    const int lane = threadIdx.x % kWarp, columns = p_.args.n - column;
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const int row = tile_.row + lane / 4 + 8 * h;
+      float2* const to =
+          reinterpret_cast<float2*>(matrix.at<float>(tile_.entry, row, column)) + lane % 4;
+#pragma unroll
+      for (int j = 0; j < 8; ++j) {
+        if (row < p_.args.m && 8 * j < columns)
+          to[4 * j] = {values[4 * j + 2 * h], values[4 * j + 2 * h + 1]};
+      }
+    }
+  }
+
+  __device__ __forceinline__ void store_halves(const Fragment& values, const CUtensorMap& map,
+                                               int column) {
+    const int lane = threadIdx.x % kWarp, row = lane % kWarpRows;
+    Staging& staging = staging_[stores_++ % Tile::kStagings];
+    cute::tma_store_wait<Tile::kStagings - 1>();
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {  // 16 columns at a time, swizzled as TMA expects
+      const float* const v = values + 8 * i;
+      uint4& to = staging.chunk[row][(2 * i + lane / kWarpRows) ^ (row % 8)];
+      cute::SM90_U32x4_STSM_N::copy(pack<T>(v[0], v[1]), pack<T>(v[2], v[3]), pack<T>(v[4], v[5]),
+                                    pack<T>(v[6], v[7]), reinterpret_cast<cute::uint128_t&>(to));
+    }
+    cute::tma_store_fence();
+    __syncwarp();
+    if (lane == 0) {
+      cute::SM90_TMA_STORE_3D::copy(&map, &staging, column, tile_.row, tile_.entry);
+      cute::tma_store_arrive();
+    }
+  }
+
+  const Parameters& p_;
+  Staging* const staging_;
+  float2* const biases_;  // zeros if there is no bias
+  const int consumer_;
+  Position tile_;  // this warp's rows of it
+  float2 bias_ = {};
+  unsigned stores_ = 0;
+};
+
+}  // namespace jaxkern::hopper

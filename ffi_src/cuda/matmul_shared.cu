@@ -1,0 +1,242 @@
+// The portable matrix product: float32 multiply-adds from double-buffered shared-memory tiles.
+//
+// A thread sums 4 × 4 patches of the result: one or two down, and two across, half a tile apart. In
+// a gated product the left half of a tile holds value columns and the right half the same columns
+// of the gate, so a thread has both. Issuing the multiply-adds bounds its speed.
+#include "common/divisor.h"
+#include "common/matmul.h"
+#include "cuda/hopper/matmul.h"
+#include "cuda/launch.cuh"
+#include "cuda/vector.cuh"
+
+namespace jaxkern {
+namespace {
+
+#ifndef DEPTH
+#define DEPTH 16
+#endif
+using Four = Vector<float, 4>;
+
+template <int kSide_, int kPatchesDown_, int kBlocksPerSm_>
+struct Tile {
+  static constexpr int kSide = kSide_, kPatchesDown = kPatchesDown_, kBlocksPerSm = kBlocksPerSm_;
+  static constexpr int kDepth = kSide == 128 ? DEPTH : 16;
+  static constexpr int kAcross = kSide / 8, kThreads = kAcross * kSide / (4 * kPatchesDown);
+  // With registers to spare, each step's products are summed apart first. That is more accurate.
+  static constexpr bool kSumsInSteps = kPatchesDown == 1;
+  using Panel = float[kDepth][kSide + 4];  // padded against bank conflicts when transposing
+};
+
+using LargeTile = Tile<128, 2, 2>;
+using SmallTile = Tile<64, 1, 3>;  // for results that large tiles would not spread over the GPU
+
+// Moves one operand's panels into shared memory through registers, four elements at a time.
+template <class T, class Tile>
+class PanelLoader {
+ public:
+  // `locate(i)` gives the matrix that the panel's line i comes from, and its line in that matrix.
+  template <class Locate>
+  __device__ __forceinline__ PanelLoader(bool along_k, int64_t entry, int64_t lines, Locate locate)
+      : along_k_(along_k) {
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      const auto [matrix, line] = locate(line_of(i));
+      from_[i] = along_k ? matrix->template at<T>(entry, line, k_of(i))
+                         : matrix->template at<T>(entry, k_of(i), line);
+      const bool aligned = reinterpret_cast<uintptr_t>(from_[i]) % sizeof(Elements) == 0;
+      lines_[i] = std::min<int64_t>(lines - line, 4);
+      all_whole_ &= aligned && lines_[i] >= (along_k ? 1 : 4);
+      step_ = along_k ? Tile::kDepth : Tile::kDepth * matrix->pitch;
+    }
+  }
+
+  // Starts loading the next panel, where `k_left` steps of the sum remain. The rest is zeros.
+  __device__ __forceinline__ void fetch(int k_left) {
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      if (all_whole_ && k_left >= Tile::kDepth) {
+        held_[i] = Elements::load(from_[i]);
+      } else {
+        const int k = k_left - k_of(i), count = min(k, lines_[i]) <= 0 ? 0
+                                                : along_k_             ? k
+                                                                       : lines_[i];
+#pragma unroll
+        for (int j = 0; j < 4; ++j) held_[i][j] = j < count ? from_[i][j] : T{};
+      }
+      from_[i] += step_;
+    }
+  }
+
+  __device__ __forceinline__ void store(typename Tile::Panel& panel) const {
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      const Four four{float(held_[i][0]), float(held_[i][1]), float(held_[i][2]),
+                      float(held_[i][3])};
+      float* const to = &panel[k_of(i)][line_of(i)];
+      if (along_k_) {
+#pragma unroll
+        for (int j = 0; j < 4; ++j) to[j * std::size(panel[0])] = four[j];
+      } else {
+        four.store(to);
+      }
+    }
+  }
+
+ private:
+  using Elements = Vector<T, 4>;
+  static constexpr int kLoads = Tile::kSide * Tile::kDepth / 4 / Tile::kThreads;
+
+  // Load i is 8 steps further along the sum than load i - 1.
+  static_assert(Tile::kThreads * 4 == Tile::kSide * 8);
+  __device__ __forceinline__ int k_of(int i) const {
+    return 8 * i + (along_k_ ? threadIdx.x % 2 * 4 : threadIdx.x / (Tile::kSide / 4));
+  }
+  __device__ __forceinline__ int line_of(int) const {
+    return along_k_ ? threadIdx.x / 2 : threadIdx.x % (Tile::kSide / 4) * 4;
+  }
+
+  bool along_k_, all_whole_ = true;
+  int64_t step_;
+  const T* from_[kLoads];
+  int lines_[kLoads];
+  Elements held_[kLoads];
+};
+
+template <class T>
+__device__ __forceinline__ void store_four(T* to, int64_t count, Four values) {
+  const Vector<T, 4> four{T(values[0]), T(values[1]), T(values[2]), T(values[3])};
+  if (count >= 4 && reinterpret_cast<uintptr_t>(to) % sizeof(four) == 0) return four.store(to);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    if (i < count) to[i] = four[i];
+  }
+}
+
+// The epilogue for four columns of one row. Out of line, since a thread runs it 16 times.
+template <class T>
+__device__ __noinline__ void finish(const MatmulArgs& args, int64_t entry, int64_t row,
+                                    int64_t column, Four value, Four gate) {
+  const auto store = [&](const Matrix& matrix, Four values) {
+    args.float_result ? store_four(matrix.at<float>(entry, row, column), args.n - column, values)
+                      : store_four(matrix.at<T>(entry, row, column), args.n - column, values);
+  };
+  const auto complete = [&](int side, Four& sums) {
+    if (args.bias[side].data) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums[i] += args.load_bias<T>(side, entry, column + i);
+    }
+    if (args.z[side].data) store(args.z[side], sums);
+  };
+  complete(0, value);
+  if (args.gated) complete(1, gate);
+  dispatch_activation(args.activation, [&](auto f) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      value[i] = f(args.gated ? gate[i] : value[i]).value * (args.gated ? value[i] : 1);
+  });
+  store(args.y, value);
+}
+
+struct Line {
+  const Matrix* matrix;
+  int64_t line;
+};
+
+template <class T, class Tile>
+__global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerSm)
+    matmul_shared_kernel(const __grid_constant__ MatmulArgs args, Divisor<uint32_t> across,
+                         Divisor<uint32_t> down) {
+  constexpr int kHalf = Tile::kSide / 2, kRows = 4 * Tile::kPatchesDown;
+  __shared__ __align__(16) typename Tile::Panel a_panels[2], b_panels[2];
+  const auto [rest, tile_column] = across.divide(blockIdx.x);
+  const auto [entry, tile_row] = down.divide(rest);
+  const int64_t top = int64_t{tile_row} * Tile::kSide;
+  const int64_t left = int64_t{tile_column} * (args.gated ? kHalf : Tile::kSide);
+
+  PanelLoader<T, Tile> a(!args.a_transposed, entry, args.m,
+                         [&](int i) { return Line{&args.a, top + i}; });
+  PanelLoader<T, Tile> b(args.b_transposed, entry, args.n, [&](int i) {
+    return args.gated && i >= kHalf ? Line{&args.b[1], left + i - kHalf}
+                                    : Line{&args.b[0], left + i};
+  });
+  const int row = threadIdx.x / Tile::kAcross * 4, column = threadIdx.x % Tile::kAcross * 4;
+
+  Four sums[kRows][2] = {};
+  const auto fetch = [&](int64_t k_left) {
+    a.fetch(std::min<int64_t>(k_left, Tile::kDepth));
+    b.fetch(std::min<int64_t>(k_left, Tile::kDepth));
+  };
+  fetch(args.k);
+  int buffer = 0;
+  for (int64_t k_left = args.k; k_left > 0; k_left -= Tile::kDepth, buffer ^= 1) {
+    a.store(a_panels[buffer]);
+    b.store(b_panels[buffer]);
+    __syncthreads();
+    fetch(k_left - Tile::kDepth);
+
+    Four step[kRows][2] = {};
+    auto& target = Tile::kSumsInSteps ? step : sums;
+#pragma unroll
+    for (int k = 0; k < Tile::kDepth; ++k) {
+      const float *const as = &a_panels[buffer][k][row], *const bs = &b_panels[buffer][k][column];
+      const Four b_values[2] = {Four::load(bs), Four::load(bs + kHalf)};
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) {
+        const float a_value = Four::load(as + i / 4 * kHalf)[i % 4];
+#pragma unroll
+        for (int j = 0; j < 8; ++j) target[i][j / 4][j % 4] += a_value * b_values[j / 4][j % 4];
+      }
+    }
+    if constexpr (Tile::kSumsInSteps) {
+#pragma unroll
+      for (int i = 0; i < kRows * 8; ++i)
+        sums[i / 8][i / 4 % 2][i % 4] += step[i / 8][i / 4 % 2][i % 4];
+    }
+  }
+
+#pragma unroll
+  for (int i = 0; i < kRows; ++i) {
+    const int64_t y_row = top + row + i / 4 * kHalf + i % 4;
+    if (y_row >= args.m) break;
+    finish<T>(args, entry, y_row, left + column, sums[i][0], sums[i][1]);
+    if (!args.gated) finish<T>(args, entry, y_row, left + column + kHalf, sums[i][1], {});
+  }
+}
+
+template <class Tile>
+int64_t tiles_across(const MatmulArgs& args) {
+  return ceil_div(args.n, args.gated ? Tile::kSide / 2 : Tile::kSide);
+}
+
+template <class Tile>
+int64_t count_tiles(const MatmulArgs& args) {
+  return args.batch * ceil_div(args.m, Tile::kSide) * tiles_across<Tile>(args);
+}
+
+template <class T, class Tile>
+void launch_tiles(cudaStream_t stream, const MatmulArgs& args) {
+  launch(matmul_shared_kernel<T, Tile>, {count_tiles<Tile>(args), Tile::kThreads}, stream, args,
+         Divisor<uint32_t>(tiles_across<Tile>(args)),
+         Divisor<uint32_t>(ceil_div(args.m, Tile::kSide)));
+}
+
+}  // namespace
+
+void matmul_shared(Executor stream, const MatmulArgs& args) {
+  dispatch_float(args.dtype, [&]<class T>() {
+    if (count_tiles<SmallTile>(args) == 0) return;
+    const bool fills_gpu =
+        count_tiles<LargeTile>(args) >= device_attribute(cudaDevAttrMultiProcessorCount);
+    const bool large = fills_gpu && std::min(args.m, args.n) > SmallTile::kSide;
+    (large ? launch_tiles<T, LargeTile> : launch_tiles<T, SmallTile>)(stream, args);
+  });
+}
+
+void matmul(Executor stream, const MatmulArgs& args) {
+#ifdef JAXKERN_HOPPER
+  if (hopper::can_multiply(args)) return hopper::matmul(stream, args);
+#endif
+  matmul_shared(stream, args);
+}
+
+}  // namespace jaxkern

@@ -1,0 +1,105 @@
+"""Turns a labelled product into the kernels' form: [batch, M, K] times [batch, K, N]."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxkern._core.library import target_name
+from jaxkern.ops.matmul.product import Product
+
+ALIGNMENT = 8  # TMA needs lines of 16-bit elements to start on multiples of 16 bytes
+
+
+def call_kernel(*operands: Array, kernel: str, product: Product, aligned: bool) -> list[Array]:
+    """The reshapes and transposes here cost nothing for any product or gradient of `jnp.matmul`,
+    unless an operand broadcasts over only some of the batch. If `aligned`, lines are padded."""
+    sizes = product.sizes(operands)
+    a, weights, biases = product.split(operands)
+
+    # All axes that only `a` has, next to the columns, fold into M. The rest of the result is batch.
+    n = product.out[-1]
+    batch = product.out[:-1].rstrip("".join(set(product.a) - set(product.b + (product.bias or ""))))
+    m = product.out[len(batch) : -1]
+    k = "".join(label for label in product.a if label not in product.out)
+    a_transposed, b_transposed = product.a[-1] not in k, product.b[-1] in k
+
+    def size(labels: str) -> Any:
+        return math.prod(sizes[label] for label in labels)
+
+    def padding(count: Any, is_line: bool) -> Any:
+        return -count % ALIGNMENT if aligned and is_line else 0
+
+    def to_matrices(array: Array, labels: str, rows: str, columns: str) -> Array:
+        entries = batch if set(batch) & set(labels) else ""
+        order = entries + rows + columns
+        array = array.transpose([labels.index(label) for label in order if label in labels])
+        kept = [axis for axis, label in enumerate(order) if label in labels]
+        array = lax.broadcast_in_dim(array, [sizes[label] for label in order], kept)
+        return array.reshape(size(entries), size(rows), size(columns))
+
+    halves = 2 if product.is_packed else 1
+    columns = sizes[n] // halves
+    more_m, more_n = padding(size(m), a_transposed), padding(columns, True)
+    more_k = padding(size(k), b_transposed or not a_transposed)
+
+    def pad(array: Array, axis: int, count: Any, parts: int = 1) -> Array:
+        """Extends, or with a negative count trims, each of the equal parts along an axis."""
+        if isinstance(count, int) and count == 0:
+            return array
+        before, length, after = (
+            array.shape[:axis],
+            array.shape[axis] // parts,
+            array.shape[axis + 1 :],
+        )
+        widths = [(0, count if i == axis + 1 else 0, 0) for i in range(4)]
+        padded = lax.pad(
+            array.reshape(*before, parts, length, *after), jnp.zeros((), array.dtype), widths
+        )
+        return padded.reshape(*before, parts * (length + count), *after)
+
+    if a_transposed:
+        a = pad(pad(to_matrices(a, product.a, k, m), 1, more_k), 2, more_m)
+    else:
+        a = pad(to_matrices(a, product.a, m, k), 2, more_k)
+    if b_transposed:
+        weights = [
+            pad(pad(to_matrices(w, product.b, n, k), 2, more_k), 1, more_n, halves) for w in weights
+        ]
+    else:
+        weights = [
+            pad(pad(to_matrices(w, product.b, k, n), 1, more_k), 2, more_n, halves) for w in weights
+        ]
+    biases = [
+        pad(to_matrices(bias, product.bias or "", "", n), 2, more_n, halves) for bias in biases
+    ]
+
+    parts = [1, *([halves] * product.sides if product.save else [])]
+    shapes = [(size(batch), size(m) + more_m, count * (columns + more_n)) for count in parts]
+    results = jax.ffi.ffi_call(
+        target_name(kernel), [jax.ShapeDtypeStruct(s, product.dtype) for s in shapes]
+    )(
+        a,
+        *weights,
+        *biases,
+        a_transposed=a_transposed,
+        b_transposed=b_transposed,
+        bias=_bias_attribute(biases),
+        activation=product.activation or "none",
+        gate=product.gate,
+        save=product.save,
+    )
+    leading = [sizes[label] for label in product.out[:-1]]
+    return [
+        pad(pad(result, 1, -more_m), 2, -more_n, count).reshape(*leading, count * columns)
+        for result, count in zip(results, parts, strict=True)
+    ]
+
+
+def _bias_attribute(biases: Sequence[Array]) -> str:
+    if not biases:
+        return "none"
+    return "float32" if biases[0].dtype == jnp.float32 else "operand"

@@ -1,0 +1,219 @@
+"""The products' primitives: types, `vmap`, derivatives, and where they run."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from string import ascii_letters
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.core import ShapedArray
+from jax.extend.mlir import ir
+from jax.interpreters import ad, batching, mlir, partial_eval
+
+from jaxkern._core.custom_call import Uncovered, is_partitioned
+from jaxkern._core.derivatives import nonzero
+from jaxkern._core.explicit_mesh import explicit_mesh, lower_per_shard
+from jaxkern._core.library import LIBRARIES
+from jaxkern._core.primitive import Implementation, Operation
+from jaxkern._core.types import broadcast_to, mesh_of, result_type, spec_of, with_size
+from jaxkern.ops.matmul.call import call_kernel
+from jaxkern.ops.matmul.product import Product, formula
+
+
+def _results(*operands: ShapedArray, product: Product) -> list[ShapedArray]:
+    sizes = product.sizes(operands)
+    shape = [sizes[label] for label in product.out]
+    z = result_type(operands, shape, product.dtype, [None] * len(shape))
+    if product.sharding:
+        z = z.update(sharding=product.sharding)
+    y = z.update(shape=with_size(shape, -1, shape[-1] // 2)) if product.is_packed else z
+    return [y, *([z] * product.sides if product.save else [])]
+
+
+class _ProductKernel(Operation):
+    def __init__(self, name: str) -> None:
+        super().__init__(name, formula=formula, results=_results)
+        ad.primitive_jvps[self] = self._jvp
+        ad.primitive_transposes[self] = self._transpose
+        partial_eval.dce_rules[self] = self._drop_unused_saves
+
+    def batch(
+        self, vmap: Any, operands: Sequence[Array], dims: Sequence[int | None], /, **params: Any
+    ) -> Sequence[Array]:
+        """The mapped axis is a new label on the operands that have it. Weights are not copied."""
+        product: Product = params.pop("product")
+        label = next(c for c in ascii_letters if c not in product.a + product.b)
+        a_dim, weight_dims, bias_dims = product.split(dims)
+        in_b, in_bias = (
+            any(dim is not None for dim in group) for group in (weight_dims, bias_dims)
+        )
+        in_a = a_dim is not None or not in_b
+        mapped = [in_a, *[in_b] * len(weight_dims), *[in_bias] * len(bias_dims)]
+        operands = [
+            batching.bdim_at_front(operand, dim, vmap.size, mesh_axis=vmap.explicit_mesh_axis)
+            if flag
+            else operand
+            for operand, dim, flag in zip(operands, dims, mapped, strict=True)
+        ]
+        mesh = mesh_of([jax.typeof(operand) for operand in operands])
+        spec = product.sharding.spec if product.sharding else [None] * len(product.out)
+        product = replace(
+            product,
+            a=label * in_a + product.a,
+            b=label * in_b + product.b,
+            out=label + product.out,
+            bias=product.bias and label * in_bias + product.bias,
+            sharding=jax.NamedSharding(mesh, jax.P(vmap.explicit_mesh_axis, *spec))
+            if mesh.explicit_axes
+            else None,
+        )
+        return self.bind(*operands, product=product, **params)
+
+    def _jvp(
+        self,
+        primals: Sequence[Array],
+        tangents: Sequence[Any],
+        *,
+        product: Product,
+        implementation: Implementation,
+    ) -> tuple[Any, Any]:
+        """The forward kernel also writes the pre-activations z, so it runs only once."""
+        bind = partial(self.bind, implementation=implementation)
+        y, *zs = bind(*primals, product=replace(product, save=product.activation is not None))
+        a, weights, _ = product.split(primals)
+        da, d_weights, d_biases = product.split([t if nonzero([t])[1] else None for t in tangents])
+
+        dzs = []
+        for side, (z, weight, d_weight) in enumerate(
+            zip(zs or [y], weights, d_weights, strict=True)
+        ):
+            pairs = [
+                pair for pair in ((da, weight), (a, d_weight)) if all(v is not None for v in pair)
+            ]
+            d_bias = d_biases[side] if d_biases else None
+            # Several terms are summed in float32. Transposed, XLA cancels the conversions.
+            dtype = product.dtype if len(pairs) == 1 and d_bias is None else jnp.dtype(jnp.float32)
+            bare = replace(
+                product, bias=None, activation=None, gate="none", save=False, dtype=dtype
+            )
+            terms = [bind(*pair, product=bare)[0] for pair in pairs]
+            if d_bias is not None:
+                terms.append(broadcast_to(product.align_bias(d_bias).astype(dtype), jax.typeof(z)))
+            dzs.append(sum(terms[1:], terms[0]).astype(z.dtype) if terms else jnp.zeros_like(z))
+
+        dy = (
+            jax.jvp(partial(product.activate, implementation=implementation), [zs], [dzs])[1]
+            if zs
+            else dzs[0]
+        )
+        return ([y, *zs], [dy, *dzs]) if product.save else ([y], [dy])
+
+    def _transpose(
+        self, cotangents: Sequence[Any], a: Any, b: Any, *, product: Product, **params: Any
+    ) -> list[Any]:
+        """Only bare products are linear. The transpose in one operand multiplies by the other."""
+        (g,) = cotangents
+        if type(g) is ad.Zero:
+            return [None, None]
+        of_a = ad.is_undefined_primal(a)
+        wanted, out, other, labels = (
+            (a.aval, product.a, b, product.b) if of_a else (b.aval, product.b, a, product.a)
+        )
+        factors = [(g.astype(other.dtype), product.out), (other, labels)]
+        (left, left_labels), (right, right_labels) = factors[:: 1 if out[-1] in labels else -1]
+        sharding = wanted.sharding if wanted.sharding.mesh.explicit_axes else None
+        if product.sharding and not sharding:
+            sharding = product.sharding.update(spec=jax.P(*spec_of(wanted)))
+        transposed = replace(
+            product, a=left_labels, b=right_labels, out=out, dtype=wanted.dtype, sharding=sharding
+        )
+        (result,) = self.bind(left, right, product=transposed, **params)
+        return [result, None] if of_a else [None, result]
+
+    @staticmethod
+    def _drop_unused_saves(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+        equation = rest[-1]  # the arguments before it vary with the JAX version
+        if any(used) and not any(used[1:]):
+            params = {**equation.params, "product": replace(equation.params["product"], save=False)}
+            equation = equation.replace(outvars=equation.outvars[:1], params=params)
+        return [any(used)] * len(equation.invars), equation if any(used) else None
+
+    def lower(
+        self, platform: str, ctx: mlir.LoweringRuleContext, operands: Sequence[Any], **params: Any
+    ) -> Any:
+        product, implementation = params["product"], params["implementation"]
+        avals: Any = ctx.avals_in
+        aligned = self.name == "matmul" and avals[0].dtype.itemsize == 2 and _targets_hopper(ctx)
+        if implementation is None and self.name == "matmul" and not aligned:
+            raise Uncovered("that is faster than XLA's")
+        if is_partitioned(ctx):
+            return self._lower_per_shard(ctx, operands, product, implementation)
+        operands, avals, product = _absorb_transposes(operands, avals, product)
+        call = partial(call_kernel, kernel=self.name, product=product, aligned=aligned)
+        return mlir.lower_fun(call, multiple_results=True)(ctx.replace(avals_in=avals), *operands)
+
+    def _lower_per_shard(
+        self, ctx: Any, operands: Sequence[Any], product: Product, implementation: Implementation
+    ) -> Any:
+        explicit_mesh(ctx)
+        axes = dict(zip(product.out, spec_of(ctx.avals_out[0]), strict=True))
+        of_a, of_b = (
+            dict(zip(labels, spec_of(aval), strict=True))
+            for labels, aval in zip((product.a, product.b), ctx.avals_in, strict=False)
+        )
+        summed = {k: of_a[k] for k in product.a if k not in axes and of_a[k] and of_a[k] == of_b[k]}
+        across = tuple(jax.tree.leaves(list(summed.values())))
+        if across and (
+            not product.is_bare or set(across) & set(jax.tree.leaves(list(axes.values())))
+        ):
+            raise Uncovered("for this sum across shards")
+        if product.is_packed and axes[product.out[-1]]:
+            raise Uncovered("for packed weights that are sharded by columns; pass w_gate=")
+
+        def shard(*arrays: Array) -> Sequence[Array]:
+            local = replace(
+                product, sharding=None, dtype=jnp.dtype(jnp.float32) if across else product.dtype
+            )
+            results = self.bind(*arrays, product=local, implementation=implementation)
+            return [lax.psum(results[0], across).astype(product.dtype)] if across else results
+
+        axes |= summed
+        inputs = [[axes.get(label) for label in labels] for labels in product.labels]
+        return lower_per_shard(ctx, shard, operands, inputs, list(map(spec_of, ctx.avals_out)))
+
+
+def _targets_hopper(ctx: mlir.LoweringRuleContext) -> bool:
+    """With no GPU to ask, as when exporting from a CPU, it is assumed: the kernel checks again."""
+    backend: Any = ctx.module_context.backend
+    devices = backend.local_devices() if backend is not None and backend.platform == "gpu" else []
+    return "90a" in LIBRARIES["cuda"].status and all(d.compute_capability == "9.0" for d in devices)
+
+
+def _absorb_transposes(
+    operands: Sequence[Any], avals: Sequence[ShapedArray], product: Product
+) -> tuple[list[Any], list[ShapedArray], Product]:
+    """Reads `x` in place where an operand is `x.mT`, which XLA would otherwise write out."""
+    operands, avals = list(operands), list(avals)
+    for name, indices in (("a", [0]), ("b", range(1, 1 + product.sides))):
+        if all(_swaps_last_axes(operands[i]) for i in indices):
+            labels = getattr(product, name)
+            product = replace(product, **{name: labels[:-2] + labels[-1] + labels[-2]})
+            for i in indices:
+                *leading, rows, columns = avals[i].shape
+                operands[i] = operands[i].owner.operands[0]
+                avals[i] = ShapedArray((*leading, columns, rows), avals[i].dtype)
+    return operands, avals, product
+
+
+def _swaps_last_axes(value: Any) -> bool:
+    if not isinstance(value, ir.OpResult) or value.owner.operation.name != "stablehlo.transpose":
+        return False
+    attributes: Any = value.owner.attributes
+    order = list(attributes["permutation"])
+    return order == [*range(len(order) - 2), len(order) - 1, len(order) - 2]
+
+
+KERNELS = {name: _ProductKernel(name) for name in ("matmul", "matmul_shared")}

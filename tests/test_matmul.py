@@ -1,0 +1,415 @@
+"""The matrix products against torch in float64. On a CPU this tests their rules, not a kernel."""
+
+import re
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType
+
+import torch_reference as reference
+from jaxkern import linear_glu, matmul, matmul_shared, matmul_sigmoid
+from jaxkern._core.library import LIBRARIES
+from support import (
+    FLOATS,
+    assert_close,
+    assert_same_bits,
+    derivatives,
+    kernels_in,
+    lower_for,
+    needs_cuda_build,
+    normal,
+    wide,
+)
+
+torch = reference.torch
+OURS = "ffi" if jax.default_backend() == "gpu" else None
+exact = partial(matmul, precision="highest", implementation=OURS)
+exact_glu = partial(linear_glu, precision="highest", implementation=OURS)
+
+
+def check(rng, ours, theirs, shapes, dtype, *, rounds_in_between=False):
+    """With an activation, the derivatives pass through two more values in the input's dtype."""
+    depth = shapes[0][-1] or 1
+    primals, tangents = ([normal(rng, s, dtype, depth**-0.25) for s in shapes] for _ in range(2))
+    result = jax.eval_shape(ours, *primals)
+    seeds = tangents, normal(rng, result.shape, dtype).astype(result.dtype)
+    value, *rest = derivatives(ours, primals, *seeds)
+    expected_value, *expected_rest = reference.derivatives(theirs, primals, *seeds)
+    assert_close(value, expected_value)
+    assert_close(
+        rest, expected_rest, max(1e-5, rounds_in_between * 2 * float(jnp.finfo(dtype).eps))
+    )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        ((16,), (16,)),
+        ((16,), (16, 5)),
+        ((7, 16), (16,)),
+        ((16,), (3, 16, 8)),
+        ((3, 2, 70, 24), (24, 40)),
+        ((70, 24), (3, 24, 40)),
+        ((3, 70, 24), (3, 24, 136)),
+        ((2, 1, 9, 24), (1, 3, 24, 8)),
+        ((1, 9, 24), (1, 24, 8)),
+        ((504, 248), (248, 137)),
+        ((504, 249), (249, 136)),
+        ((0, 8), (8, 8)),
+        ((8, 0), (0, 8)),
+        ((2, 8, 8), (8, 0)),
+    ],
+    ids=str,
+)
+def test_jnp_matmul_s_shapes(rng, dtype, shapes):
+    check(rng, exact, torch.matmul, shapes, dtype)
+
+
+# Ragged sizes that take the small, the medium and the large tile of each kernel on an H100.
+TILE_SIZES = [
+    (75, 200, 184),
+    pytest.param((1160, 136, 1320), marks=pytest.mark.gpu),
+    pytest.param((4296, 328, 2760), marks=pytest.mark.gpu),
+]
+GATED_TILE_SIZES = [
+    (75, 200, 88),
+    (33, 31, 5),
+    pytest.param((1160, 136, 664), marks=pytest.mark.gpu),
+    pytest.param((4296, 328, 1384), marks=pytest.mark.gpu),
+]
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("order", ["nn", "nt", "tn", "tt"])
+@pytest.mark.parametrize("size", TILE_SIZES, ids=str)
+def test_operand_orders(rng, dtype, order, size):
+    def transposing(f):
+        return lambda *arrays: f(
+            *(x.T if o == "t" else x for x, o in zip(arrays, order, strict=True))
+        )
+
+    m, k, n = size
+    shapes = [
+        shape[:: -1 if o == "t" else 1] for shape, o in zip([(m, k), (k, n)], order, strict=True)
+    ]
+    check(rng, transposing(exact), transposing(torch.matmul), shapes, dtype)
+
+
+def dtype_for(activation):
+    """Each activation in float32, and in one of the 16-bit types."""
+    return ["float32", "float16" if activation in ("sigmoid", "gelu_tanh") else "bfloat16"]
+
+
+EPILOGUES = [(name, dtype) for name in reference.ACTIVATIONS for dtype in dtype_for(name)]
+
+
+def smooth(name):
+    """A bias that keeps ReLU away from 0, within rounding of which its slope is arbitrary."""
+    return lambda bias: 0 * bias + (16 * (bias > 0) - 8) if name == "relu" else bias
+
+
+@pytest.mark.parametrize(("activation", "dtype"), [(None, "bfloat16"), *EPILOGUES])
+@pytest.mark.parametrize("size", TILE_SIZES, ids=str)
+def test_bias_and_activation(rng, activation, dtype, size):
+    m, k, n = size
+    shift, f = smooth(activation), reference.ACTIVATIONS.get(activation, lambda z: z)
+    check(
+        rng,
+        lambda a, b, bias: exact(a, b, bias=shift(bias), activation=activation),
+        lambda a, b, bias: f(a @ b + shift(bias)),
+        [(m, k), (k, n), (n,)],
+        dtype,
+        rounds_in_between=activation is not None,
+    )
+
+
+@pytest.mark.parametrize(("activation", "dtype"), EPILOGUES)
+@pytest.mark.parametrize("size", GATED_TILE_SIZES, ids=str)
+def test_linear_glu(rng, activation, dtype, size):
+    m, k, n = size
+    shift, options = (
+        smooth(activation),
+        {"activation": activation, "gate_first": "gelu" in activation},
+    )
+    check(
+        rng,
+        lambda x, w, bias: exact_glu(x, w, bias=shift(bias), **options),
+        lambda x, w, bias: reference.glu(x @ w + shift(bias), **options),
+        [(m, k), (k, 2 * n), (2 * n,)],
+        dtype,
+        rounds_in_between=True,
+    )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("size", GATED_TILE_SIZES, ids=str)
+def test_linear_glu_with_two_transposed_weights_and_one_bias(rng, dtype, size):
+    m, k, n = size
+    check(
+        rng,
+        lambda x, w, g, bias: exact_glu(x, w.T, w_gate=g.T, gate_bias=bias, activation="silu"),
+        lambda x, w, g, bias: reference.glu(x @ w.T, x @ g.T + bias, activation="silu"),
+        [(1, m, k), (n, k), (n, k), (n,)],
+        dtype,
+        rounds_in_between=True,
+    )
+
+
+@pytest.mark.parametrize("size", TILE_SIZES, ids=str)
+def test_a_float32_result_and_bias_with_16_bit_operands(rng, size):
+    m, k, n = size
+    a, b, bias = (
+        normal(rng, (2, m, k), "bfloat16"),
+        normal(rng, (2, k, n), "bfloat16"),
+        normal(rng, n),
+    )
+    expected = np.maximum(wide(a) @ wide(b) + bias, 0)
+    for dtype in ("float32", None):
+        y = exact(a, b, bias=bias, activation="relu", preferred_element_type=dtype)
+        assert y.dtype == (dtype or "bfloat16")
+        assert_close(y, expected)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_matmul_shared(rng, dtype):
+    check(
+        rng,
+        partial(matmul_shared, implementation=OURS),
+        torch.matmul,
+        [(2, 131, 77), (77, 67)],
+        dtype,
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("ours", "side", "activation"),
+    [
+        (exact, 1024, None),
+        (partial(matmul_sigmoid, precision="highest", implementation="ffi"), 1024, torch.sigmoid),
+        (matmul_shared, 512, None),
+    ],
+    ids=["matmul", "matmul_sigmoid", "matmul_shared"],
+)
+def test_float32_is_as_accurate_as_cublas(rng, ours, side, activation):
+    a = normal(rng, (side, side), scale=side**-0.25)
+    b = a if ours is matmul_shared else normal(rng, a.shape, scale=side**-0.25)
+
+    def theirs(a, b):
+        return (activation or (lambda z: z))(a @ b)
+
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA build of torch, for cuBLAS")
+    assert torch.get_float32_matmul_precision() == "highest"
+    expected = reference.value(theirs, a, b)
+    cublas = theirs(torch.from_numpy(a).cuda(), torch.from_numpy(b).cuda()).cpu().numpy()
+    for norm in (np.linalg.norm, lambda error: abs(error).max()):
+        assert norm(wide(ours(a, b)) - expected) <= 1.5 * norm(cublas - expected)
+
+
+@pytest.mark.parametrize("implementation", [OURS, None, "xla"])
+def test_highest_precision_is_true_float32_under_every_transform(implementation):
+    a = jnp.array([[1.1111111, 2.2222222], [3.3333333, 4.4444444]])
+
+    def corner(a, **options):
+        return matmul(a, a.T, implementation=implementation, **options)[0, 0]
+
+    highest = partial(corner, precision="highest")
+    with jax.default_matmul_precision("highest"):
+        value, pull = jax.vjp(corner, a)
+    assert_close(
+        [value, highest(a), jax.vmap(highest)(a[None])[0]], [np.float64(6.17284)] * 3, 1e-6
+    )
+    expected = np.array([[2.2222222, 4.4444444], [0, 0]])
+    assert_close([pull(1.0)[0], jax.grad(highest)(a)], [expected] * 2, 1e-6)
+    if implementation != "ffi":
+        assert "HIGHEST" in lower_for("tpu", pull, 1.0).as_text()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_epilogue_sees_the_whole_sum(dtype):
+    y = matmul_sigmoid(
+        jnp.zeros((1, 8192), dtype), jnp.zeros((8192, 1), dtype), implementation=OURS
+    )
+    assert y == 0.5
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_nan_stays_in_its_row_and_column(rng, dtype):
+    a, b = normal(rng, (70, 50), dtype), normal(rng, (50, 30), dtype)
+    a[3, 49] = b[0, 29] = np.nan
+    expected = (np.arange(70) == 3)[:, None] | (np.arange(30) == 29)
+    np.testing.assert_array_equal(np.isnan(exact(a, b, activation="relu")), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_two_hundred_calls_give_the_same_bits(rng, dtype):
+    x, w = (jnp.asarray(normal(rng, shape, dtype, 0.2)) for shape in ((4296, 328), (328, 2768)))
+    f = jax.jit(partial(exact_glu, activation="silu"))
+    first = f(x, w)
+    assert jnp.stack([(f(x, w) == first).all() for _ in range(200)]).all()
+
+
+def cuda_text(f, *shapes, dtype="bfloat16"):
+    return lower_for("cuda", f, *(jax.ShapeDtypeStruct(s, dtype) for s in shapes)).as_text()
+
+
+def operand_shapes(text):
+    calls = re.findall(r"@jaxkern_matmul_v1.*: \((.*)\) ->", text)
+    return [re.findall(r"<([\dx]+)x\w+>", call) for call in calls]
+
+
+@needs_cuda_build
+def test_vmap_over_the_left_operand_is_one_product_with_the_weights_in_place():
+    text = cuda_text(
+        jax.vmap(partial(matmul, implementation="ffi"), (0, None)), (5, 16, 32), (32, 64)
+    )
+    assert operand_shapes(text) == [["1x80x32", "1x32x64"]]
+
+
+@needs_cuda_build
+def test_gradients_and_transposed_operands_are_read_in_place_and_the_forward_runs_once():
+    def loss(x, w):
+        return linear_glu(x, w.T, activation="silu", implementation="ffi").sum()
+
+    text = cuda_text(jax.value_and_grad(loss, (0, 1)), (5, 16, 32), (64, 32))
+    assert sorted(operand_shapes(text)) == [
+        ["1x80x32", "1x64x32"],
+        ["1x80x32", "1x80x64"],
+        ["1x80x64", "1x64x32"],
+    ]
+
+
+@needs_cuda_build
+def test_a_pre_activation_that_nothing_reads_is_not_written():
+    def f(a, b):
+        return jax.vjp(partial(matmul_sigmoid, implementation="ffi"), a, b)[0]
+
+    assert "save = false" in cuda_text(f, (16, 32), (32, 64))
+
+
+@needs_cuda_build
+def test_none_chooses_the_kernel_for_16_bit_operands_on_hopper():
+    is_hopper = getattr(jax.devices()[0], "compute_capability", "9.0") == "9.0"
+    assert ("jaxkern_matmul" in cuda_text(matmul, (16, 32), (32, 64))) == is_hopper
+    assert "jaxkern" not in cuda_text(matmul, (16, 32), (32, 64), dtype="float32")
+
+
+def test_the_cpu_has_no_kernel_and_says_so():
+    with pytest.raises(NotImplementedError, match="no matmul kernel for cpu"):
+        lower_for("cpu", partial(matmul, implementation="ffi"), np.eye(2), np.eye(2))
+
+
+@pytest.mark.parametrize(
+    ("dtypes", "options"),
+    [
+        (("int8", "int8"), {"preferred_element_type": jnp.int32}),
+        (("int32", "float16"), {}),
+        (("bfloat16", "float32"), {}),
+        (("complex64", "float32"), {}),
+        (("float32", "float32"), {"preferred_element_type": jnp.bfloat16}),
+        (("float32", "float32"), {"precision": "F32_F32_F32"}),
+    ],
+    ids=str,
+)
+def test_jnp_matmul_s_dtypes(dtypes, options):
+    a, b = (jnp.arange(9).reshape(3, 3).astype(dtype) for dtype in dtypes)
+    assert_same_bits(matmul(a, b, **options), jnp.matmul(a, b, **options))
+
+
+def column_parallel_case(rng):
+    def f(x, w, w_gate, bias, gate_bias, **options):
+        return linear_glu(
+            x,
+            w,
+            w_gate=w_gate,
+            bias=bias,
+            gate_bias=gate_bias,
+            activation="silu",
+            precision="highest",
+            **options,
+        )
+
+    arrays = [normal(rng, shape) for shape in ((6, 8), (8, 16), (8, 16), (16,), (16,))]
+    return f, arrays, (jax.P(), *[jax.P(None, "model")] * 2, *[jax.P("model")] * 2)
+
+
+def value_and_gradients(f, arrays):
+    y, pull = jax.vjp(f, *arrays)
+    return y, pull(y)
+
+
+def model_mesh(axis_type):
+    return jax.make_mesh((4,), ("model",), (axis_type,), devices=jax.devices("cpu"))
+
+
+def test_column_sharded_weights_inside_shard_map(rng):
+    f, arrays, specs = column_parallel_case(rng)
+    mesh = model_mesh(AxisType.Auto)
+    sharded = jax.shard_map(f, mesh=mesh, in_specs=specs, out_specs=jax.P(None, "model"))
+    placed = jax.device_put(arrays, [jax.NamedSharding(mesh, spec) for spec in specs])
+    assert_close(
+        jax.jit(partial(value_and_gradients, sharded))(placed), value_and_gradients(f, arrays)
+    )
+
+
+def test_tensor_parallelism_on_an_explicit_mesh(rng):
+    up, arrays, specs = column_parallel_case(rng)
+    arrays, specs = [*arrays, normal(rng, (16, 8))], (*specs, jax.P("model"))
+
+    def block(*arrays, out_sharding=None, **options):
+        hidden = up(*arrays[:-1], **options)
+        return matmul(hidden, arrays[-1], precision="highest", out_sharding=out_sharding, **options)
+
+    expected = value_and_gradients(block, arrays)
+    with jax.set_mesh(model_mesh(AxisType.Explicit)):
+        placed = jax.device_put(arrays, list(specs))
+        sharded = partial(block, out_sharding=jax.P())
+        assert_close(jax.jit(partial(value_and_gradients, sharded))(placed), expected)
+        if LIBRARIES["cuda"].kernels:
+            on_kernels = partial(value_and_gradients, partial(sharded, implementation="ffi"))
+            assert kernels_in(lower_for("cuda", on_kernels, placed)) == {"matmul", "glu_cotangent"}
+
+
+A, W = np.ones((2, 3)), np.ones((3, 4))
+GLU = partial(linear_glu, activation="silu")
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: matmul(A, A), ValueError, r"a \(2, 3\) and b \(2, 3\) must agree on the size"),
+        (lambda: matmul(2.0, W), ValueError, "at least one axis"),
+        (lambda: matmul([A] * 2, [W] * 3), ValueError, "do not broadcast"),
+        (
+            lambda: matmul(A, W, bias=np.ones(3)),
+            ValueError,
+            r"bias must have shape \(4,\).*got \(3,\)",
+        ),
+        (
+            lambda: matmul(A, W, bias=np.ones(4) * 1j),
+            TypeError,
+            "bias of dtype complex64 cannot be added",
+        ),
+        (lambda: matmul(A, W, activation="gelu"), ValueError, "ambiguous"),
+        (lambda: matmul(A, W, precision="best"), ValueError, "[Pp]recision"),
+        (
+            lambda: matmul_sigmoid(np.int32(A), np.int32(W)),
+            TypeError,
+            "needs a real floating result",
+        ),
+        (lambda: GLU(A, W[:, :3]), ValueError, "even number of columns"),
+        (lambda: GLU(A, W[:, 0]), ValueError, "w must be a matrix"),
+        (lambda: GLU(A, W, w_gate=W[:, :2]), ValueError, "w_gate must have w's shape"),
+        (lambda: GLU(A, W, gate_bias=np.ones(2)), ValueError, "gate_bias needs w_gate"),
+        (lambda: GLU(A, W, w_gate=W, gate_first=True), ValueError, "cannot go with w_gate"),
+    ],
+)
+def test_bad_arguments(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
