@@ -85,8 +85,7 @@ def check_every_op():
 
     for row in ROWS:
         subject = Subject(row, np.random.default_rng(0))
-        gradient = subject.on_floats(lambda f, s=subject: jax.value_and_grad(s.loss(f)))
-        subject.check(gradient, "forward cotangent")
+        subject.check(subject.on_floats(subject.value_and_gradient), "forward cotangent")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only x86-64 Linux has two instruction sets")

@@ -50,6 +50,10 @@ class Subject:
     def loss(self, f):
         return lambda floats: jnp.sum(jnp.sin(f(floats)) * self.cotangent)
 
+    def value_and_gradient(self, f):
+        """Every element of the value, where the loss alone could cancel to nearly nothing."""
+        return with_value(lambda f: jax.grad(self.loss(f)))(f)
+
     def check(self, build, passes, arrays=None, mesh=None):
         """Checks `build(op)(*arrays)`, which must run the kernels of `passes` and no others."""
         arrays = self.arrays if arrays is None else arrays
@@ -216,7 +220,7 @@ def scanned(f):
 
 @pytest.mark.parametrize("wrap", [scanned, jax.checkpoint])
 def test_grad_through(wrap, subject):
-    build = subject.on_floats(lambda f: jax.value_and_grad(subject.loss(wrap(f))))
+    build = subject.on_floats(lambda f: subject.value_and_gradient(wrap(f)))
     subject.check(build, "forward cotangent")
 
 
@@ -261,7 +265,7 @@ def assert_unsharded_result(subject, build, compiled, arrays):
 def test_a_sharded_batch_is_not_gathered(kind, row, subject):
     mesh = batch_mesh(AxisType[kind.capitalize()])
     arrays, _ = shard(row, subject.arrays, mesh)
-    build = subject.on_floats(with_value(lambda f: jax.grad(subject.loss(f))))
+    build = subject.on_floats(subject.value_and_gradient)
     with jax.set_mesh(mesh):
         compiled = subject.check(build, "forward cotangent", arrays, kind)
     assert_unsharded_result(subject, build, compiled, arrays)
@@ -271,7 +275,7 @@ def test_a_sharded_batch_is_not_gathered(kind, row, subject):
 def test_scan_inside_shard_map(check_vma, row, subject):
     mesh = batch_mesh(AxisType.Auto)
     arrays, specs = shard(row, subject.arrays, mesh)
-    differentiate = subject.on_floats(lambda f: jax.value_and_grad(subject.loss(f)))
+    differentiate = subject.on_floats(subject.value_and_gradient)
     per_shard = partial(
         jax.shard_map, mesh=mesh, in_specs=specs, out_specs=jax.P("batch"), check_vma=check_vma
     )

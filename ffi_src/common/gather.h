@@ -46,6 +46,18 @@ struct GatherArgs {
     return table_rows.outer * table_rows.length * table_rows.inner / width;
   }
 
+  // How many equal parts of the table and of the picks belong only to each other: the outermost
+  // axes of the walk, for as long as they step through the whole table.
+  int64_t independent_parts() const {
+    int64_t parts = 1;
+    for (int axis = walk.rank() - 1; axis >= 0; --axis) {
+      const int64_t more = parts * walk.size(axis);
+      if (more * walk.stride(axis)[0] != table_lines() || more > pick_rows.outer) break;
+      parts = more;
+    }
+    return parts;
+  }
+
   // The table's line that a line of the picks comes from, or -1 for none.
   JAXKERN_INLINE int64_t source(int64_t line) const {
     const auto offsets = walk[line];

@@ -7,21 +7,6 @@
 #include "cpu/parallel.h"
 
 namespace jaxkern {
-namespace {
-
-// How many equal parts of the table and of the picks belong only to each other: the outermost axes
-// of the walk, for as long as they step through the whole table.
-int64_t independent_parts(const GatherArgs& args) {
-  int64_t parts = 1;
-  for (int axis = args.walk.rank() - 1; axis >= 0; --axis) {
-    if (parts * args.walk.size(axis) * args.walk.stride(axis)[0] != args.table_lines()) break;
-    if (parts * args.walk.size(axis) > args.pick_rows.outer) break;
-    parts *= args.walk.size(axis);
-  }
-  return args.table_lines() > 0 ? parts : 0;
-}
-
-}  // namespace
 
 void gather(Executor pool, const GatherArgs& args, Bits128 fill) {
   dispatch_unit(size_of(args.dtype), [&]<class Unit>() {
@@ -45,8 +30,8 @@ void gather(Executor pool, const GatherArgs& args, Bits128 fill) {
 // A task sums one part's lines in order, into floats.
 void scatter_add(Executor pool, const GatherArgs& args, Workspace) {
   dispatch_float(args.dtype, [&]<class T>() {
-    const int64_t parts = independent_parts(args), width = args.width;
-    if (parts == 0) return;
+    const int64_t parts = args.independent_parts(), width = args.width;
+    if (args.table_lines() == 0) return;
     const int64_t lines = args.walk.count() / parts, size = args.table_lines() / parts * width;
     std::vector<float> wide(std::is_same_v<T, float> ? 0 : parts * size);
     float* const sums = wide.empty() ? static_cast<float*>(args.table) : wide.data();

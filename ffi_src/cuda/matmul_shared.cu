@@ -12,15 +12,12 @@
 namespace jaxkern {
 namespace {
 
-#ifndef DEPTH
-#define DEPTH 16
-#endif
 using Four = Vector<float, 4>;
 
 template <int kSide_, int kPatchesDown_, int kBlocksPerSm_>
 struct Tile {
   static constexpr int kSide = kSide_, kPatchesDown = kPatchesDown_, kBlocksPerSm = kBlocksPerSm_;
-  static constexpr int kDepth = kSide == 128 ? DEPTH : 16;
+  static constexpr int kDepth = kPatchesDown == 2 ? 8 : 16;  // what the spare registers can hold
   static constexpr int kAcross = kSide / 8, kThreads = kAcross * kSide / (4 * kPatchesDown);
   // With registers to spare, each step's products are summed apart first. That is more accurate.
   static constexpr bool kSumsInSteps = kPatchesDown == 1;

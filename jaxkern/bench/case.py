@@ -53,6 +53,7 @@ class Case:
     Attributes:
         function: Takes the inputs and `implementation=`.
         traffic: The bytes that must move through memory, which set the floor.
+        copy_dtype: That of the jitted `-x` whose rate gives the floor. float32 is the fastest.
         baseline: What XLA is timed on, if it has a faster form than the op's own formula.
     """
 
@@ -61,6 +62,7 @@ class Case:
     inputs: Sequence[Input]
     mode: Mode = "forward"
     traffic: float | None = None
+    copy_dtype: DTypeLike = jnp.float32
     baseline: Callable[..., Array] | None = None
 
     @property

@@ -37,6 +37,7 @@ def _snake(b: int, c: int, t: int, channel_axis: int, dtype: DTypeLike, mode: Mo
         [x, parameter, parameter],
         mode,
         traffic=x.bytes * (2 if mode == "forward" else 5),
+        copy_dtype=dtype,
     )
 
 

@@ -49,13 +49,25 @@ def check_table(results: Sequence[Result]) -> Table:
     return table
 
 
+SPEED_WORDS, SPEED_FIGURES = ["case", "pass", "dtype"], ["µs", "XLA µs", "speed-up", "× floor"]
+
+
+def speed_cells(r: Result) -> list[str]:
+    return [
+        r.case if r.route == "kernel" else f"{r.case} (formula)",
+        r.mode,
+        r.dtype,
+        f"{r.ours:.1f}",
+        f"{r.xla:.1f}",
+        f"{r.xla / r.ours:.2f}" if r.ours else "",
+        f"{r.ours / r.floor:.2f}" if r.floor else "",
+    ]
+
+
 def speed_table(op: str, results: Sequence[Result]) -> Table:
-    table = _table(op, ["case", "pass", "dtype", "check"], ["µs", "XLA µs", "speed-up", "× floor"])
-    for r in results:
-        figures = [f"{r.ours:.1f}", f"{r.xla:.1f}", f"{r.xla / r.ours:.2f}" if r.ours else ""]
-        floor = f"{r.ours / r.floor:.2f}" if r.floor else ""
-        label = r.case if r.route == "kernel" else f"{r.case} (formula)"
-        table.add_row(label, r.mode, r.dtype, _verdict(r), *figures, floor)
+    table = _table(op, SPEED_WORDS, [*SPEED_FIGURES, "check"])
+    for result in results:
+        table.add_row(*speed_cells(result), _verdict(result))
     return table
 
 

@@ -67,8 +67,7 @@ def _measure(op: str, case: Case, ours: Any, xla: Any, compare: Any) -> Result:
     error = float(compare(ours(*arguments), xla(*arguments)))
     arrays = jax.tree.leaves((arguments, ours.out_info))
     largest = max(array.size * array.dtype.itemsize for array in arrays)
-    dtype = case.inputs[0].dtype
-    probe = Input((largest // jnp.dtype(dtype).itemsize,), dtype).sample(0)
+    probe = Input((largest // jnp.dtype(case.copy_dtype).itemsize,), case.copy_dtype).sample(0)
     times = median_microseconds([(ours, arguments), (xla, arguments), (_copy, [probe])])
     return Result(
         op=op,

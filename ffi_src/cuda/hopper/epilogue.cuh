@@ -38,7 +38,7 @@ class Epilogue {
   // Before the main loop, which hides the latency of the bias.
   __device__ __forceinline__ void begin(Position tile) {
     tile_ = tile;
-    tile_.row += consumer_ * kBox + threadIdx.x / kWarp % 4 * kWarpRows;
+    tile_.row += consumer_ % Tile::kBoxesDown * kBox + threadIdx.x / kWarp % 4 * kWarpRows;
     const int column = 2 * (threadIdx.x % 128),
               side = p_.args.gated && column >= Tile::kColumns / 2;
     const int first = tile.column + column - side * Tile::kColumns / 2;

@@ -11,15 +11,20 @@ namespace jaxkern::hopper {
 // Operands move in boxes of 64 × 64 elements, whose lines are the 128 bytes that TMA swizzles.
 inline constexpr int kBox = 64, kBoxBytes = kBox * kBox * 2;
 
-// Each consumer warpgroup sums one row of `kBoxesAcross` boxes. The blocks of a cluster take tiles
-// one above the other, and each loads its share of their columns of b for all.
-template <int kConsumers_, int kBoxesAcross_, int kCluster_, int kStages_, int kStagings_>
+// Each consumer warpgroup sums one row of `kBoxesAcross` boxes. Consumers share a tile if it has a
+// row for each. Otherwise they take tiles in turns, and one's epilogue hides behind the other's
+// products. The blocks of a cluster take tiles one above the other, and each loads its share of
+// their columns of b for all.
+template <int kConsumers_, int kBoxesDown_, int kBoxesAcross_, int kCluster_, int kStages_,
+          int kStagings_ = 2>
 struct Tile {
-  static constexpr int kConsumers = kConsumers_, kBoxesAcross = kBoxesAcross_, kCluster = kCluster_;
+  static constexpr int kConsumers = kConsumers_, kCluster = kCluster_;
+  static constexpr int kBoxesDown = kBoxesDown_, kBoxesAcross = kBoxesAcross_;
   static constexpr int kStages = kStages_;      // as many as shared memory holds
   static constexpr int kStagings = kStagings_;  // stores that a warp may have in flight
-  static constexpr int kRows = kConsumers * kBox, kColumns = kBoxesAcross * kBox;
+  static constexpr int kRows = kBoxesDown * kBox, kColumns = kBoxesAcross * kBox;
   static constexpr int kThreads = 128 * (1 + kConsumers);
+  static constexpr bool kTakesTurns = kBoxesDown < kConsumers;
 };
 
 #ifndef STAGES
@@ -30,9 +35,10 @@ struct Tile {
 #define TUNE constexpr
 #endif
 inline TUNE int kForce = -1, kBandRows = 8;
-using LargeTile = Tile<2, 4, 2, STAGES, STAGINGS>;  // 128 × 256: the least traffic for each product
-using MediumTile = Tile<2, 2, 2, 6, 2>;             // 128 × 128
-using SmallTile = Tile<1, 2, 1, 8, 2>;              // 64 × 128: for few rows, or few tiles
+using LargeTile = Tile<2, 2, 4, 2, 4>;    // 128 × 256: the least traffic for each product
+using TurnTile = Tile<2, 1, 4, 2, 5, 1>;  // 64 × 256: for short sums, where the epilogue matters
+using MediumTile = Tile<2, 2, 2, 2, 6>;   // 128 × 128
+using SmallTile = Tile<1, 1, 2, 1, 8>;    // 64 × 128: for few rows, or few tiles
 
 // A cluster's tile. Columns count those of y: half the tile's, if the product is gated.
 struct Position {
@@ -58,11 +64,12 @@ class Schedule {
 
   JAXKERN_INLINE int count() const { return count_; }
 
-  __device__ __forceinline__ Position operator[](int index) const {
+  __device__ __forceinline__ Position at(int index, int row_in_cluster) const {
     const auto [entry, in_entry] = entry_.divide(index);
     const auto [band, in_band] = band_.divide(in_entry);
     const auto [column, row] = height_[band >= full_bands_].divide(in_band);
-    return {int(entry), int(band * height_[0].value() + row) * rows_, int(column) * columns_};
+    return {int(entry), int(band * height_[0].value() + row) * rows_ + row_in_cluster,
+            int(column) * columns_};
   }
 
  private:
@@ -82,8 +89,17 @@ void dispatch_tile(const MatmulArgs& args, int multiprocessors, F&& f) {
   };
   const int64_t large = time(LargeTile{}, 100), medium = time(MediumTile{}, 58),
                 small = time(SmallTile{}, 38);
-  if (kForce >= 0)
-    return kForce == 0 ? f(LargeTile{}) : kForce == 1 ? f(MediumTile{}) : f(SmallTile{});
+  switch (kForce) {
+    case 0: return f(LargeTile{});
+    case 1: return f(MediumTile{});
+    case 2: return f(SmallTile{});
+    case 3: return f(TurnTile{});
+#ifdef MORE
+    case 4: return f(Tile<2, 1, 4, 2, 4, 4>{});
+    case 5: return f(Tile<1, 1, 2, 2, 8>{});
+    case 6: return f(Tile<2, 2, 4, 1, 4>{});
+#endif
+  }
   if (large <= std::min(medium, small)) return f(LargeTile{});
   return medium <= small ? f(MediumTile{}) : f(SmallTile{});
 }

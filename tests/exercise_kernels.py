@@ -1,0 +1,59 @@
+"""Runs every CUDA path once at ragged sizes, for compute-sanitizer to watch."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"  # so that each buffer has its own bounds
+
+import jax
+import numpy as np
+
+import jaxkern
+from support import normal
+
+rng = np.random.default_rng(0)
+
+
+def cases():
+    """Functions of floating-point arrays, and those arrays' shapes."""
+    for shape in [(3, 3, 5), (2, 301, 24), (2, 150, 200), (2, 150, 131), (3, 9001, 1)]:
+        yield jaxkern.anti_alias_snake, [shape, shape[-1:]]
+    for shape in [(5, 48), (5, 6)]:
+        yield jaxkern.geglu, [shape]
+    yield jaxkern.add, [(1003,), (1003,)]
+    for axis, options in [(0, {}), (2, {}), (1, {"dtype": "float16"})]:
+        yield lambda *xs, a=axis, o=options, **kw: jaxkern.stack(xs, a, **o, **kw), [(301, 24)] * 3
+    for shape, at in [
+        ((3, 50, 64), (3, 90, 1)),
+        ((5, 1001), (5, 5003)),
+        ((1, 50, 3), (2, 4000, 3)),
+    ]:
+        indices = rng.integers(-shape[1] - 2, shape[1] + 2, at)
+        yield partial(jaxkern.take_along_axis, indices=indices, axis=1), [shape]
+    for m, k, n in [(75, 201, 183), (1160, 136, 1320), (4296, 72, 2760), (2120, 4104, 2000)]:
+        yield jaxkern.matmul_sigmoid, [(m, k), (k, n)]
+        yield (
+            lambda x, w, b, **kw: jaxkern.linear_glu(x, w, bias=b, activation="silu", **kw),
+            [(m, k), (k, n + n % 2), (n + n % 2,)],
+        )
+
+
+def prepare(f, shapes, dtype):
+    f = partial(f, implementation="ffi")
+
+    def every_pass(*arrays):
+        y, pull = jax.vjp(f, *arrays)
+        return jax.jvp(f, arrays, arrays), pull(y)
+
+    arrays = [normal(rng, shape, dtype) for shape in shapes]
+    return partial(jax.jit(every_pass).lower(*arrays).compile(), *arrays)
+
+
+if __name__ == "__main__":
+    work = [(*case, dtype) for dtype in ("float32", "bfloat16") for case in cases()]
+    with ThreadPoolExecutor() as pool:
+        programs = list(pool.map(lambda job: prepare(*job), work))
+    for program in programs:
+        jax.block_until_ready(program())
+    print(f"ran {len(programs)} programs")

@@ -1,0 +1,27 @@
+"""The docs' examples run as doctests. These keep the rest of them true."""
+
+import re
+
+import jaxkern
+from jaxkern.bench.markdown import render
+from support import ROOT
+
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
+
+
+def test_result_pages_match_their_stored_results():
+    stored = list(ROOT.glob("docs/results/*.json"))
+    assert stored
+    for path in stored:
+        assert path.with_suffix(".md").read_text() == render(path)
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_every_public_function_has_a_reference_entry():
+    text = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    assert [name for name in jaxkern.__all__ if f"\n{name}(" not in text] == []
