@@ -7,16 +7,13 @@
 namespace jaxkern {
 namespace {
 
-#ifndef TUNE
-#define TUNE constexpr
-#endif
-TUNE int kThreads = 256;
+constexpr int kThreads = 256;
 constexpr int kFirstOutput = ElementwiseArgs::kMaxInputs;
 
 // Maps the points of the walk from `first` on. An input with its bit in `splats` is constant along
 // a vector.
 template <class T, class Functor, int kWidth>
-__global__ void __launch_bounds__(1024)
+__global__ void __launch_bounds__(kThreads)
     elementwise_kernel(const __grid_constant__ ElementwiseArgs args, int64_t first,
                        unsigned splats) {
   using Elements = Vector<T, kWidth>;

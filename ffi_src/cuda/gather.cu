@@ -10,14 +10,11 @@
 namespace jaxkern {
 namespace {
 
-#ifndef UNROLL
-#define UNROLL 2
-#endif
 constexpr int kThreads = 256;
 constexpr int kMaxStagedBytes = 64 << 10;
 
 template <class Unit>
-constexpr int kUnitsPerThread = sizeof(Unit) == 16 ? UNROLL : 4;
+constexpr int kUnitsPerThread = sizeof(Unit) == 16 ? 2 : 4;
 
 template <class Unit>
 __device__ __forceinline__ Unit fill_unit(Bits128 fill) {

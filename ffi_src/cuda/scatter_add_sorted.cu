@@ -17,12 +17,9 @@
 namespace jaxkern {
 namespace {
 
-#ifndef LINES
-#define LINES 2
-#endif
 constexpr int kThreads = 256;
 constexpr int kRadixBits = 5, kRadix = 1 << kRadixBits, kMaxLevels = 32 / kRadixBits;
-constexpr int kLinesPerThread = LINES;  // in step 3, whose chain of three loads needs the overlap
+constexpr int kLinesPerThread = 2;  // in step 3, whose chain of three loads needs the overlap
 
 constexpr uint32_t kNoLine = UINT32_MAX;
 

@@ -40,13 +40,9 @@ __device__ __forceinline__ unsigned lanes_alike(int key, int bit) {
 
 // The lanes that hold the same key as this one, among those that are `valid`.
 __device__ __forceinline__ unsigned lanes_with(int key, bool valid) {
-#ifdef MATCH
-  const unsigned same = __match_any_sync(kWholeWarp, valid ? key : -1);
-#else
   unsigned same = __ballot_sync(kWholeWarp, valid);
 #pragma unroll
   for (int bit = 0; bit < kTileBits; ++bit) same &= lanes_alike(key, 1 << bit);
-#endif
   return valid ? same : 0;
 }
 

@@ -14,16 +14,10 @@
 namespace jaxkern {
 namespace {
 
-#ifndef TUNE
-#define TUNE constexpr
-#endif
-#ifndef UNROLL
-#define UNROLL 2
-#endif
 constexpr int kMaxParts = 256;  // their addresses must fit the 4 KB of kernel parameters
 constexpr int kThreads = 256;
-constexpr int kShortRunBytes = 64;  // shorter runs go through shared memory
-TUNE int kTileBytes = 16 << 10;     // eight such blocks fill a multiprocessor
+constexpr int kShortRunBytes = 64;    // shorter runs go through shared memory
+constexpr int kTileBytes = 16 << 10;  // eight such blocks fill a multiprocessor
 
 // One launch's parts. Sizes count the units that its kernel moves.
 struct Batch {
@@ -60,7 +54,7 @@ struct Share {
 };
 
 template <class Unit>
-constexpr int kUnitsPerThread = sizeof(Unit) == 16 ? UNROLL : 4;
+constexpr int kUnitsPerThread = sizeof(Unit) == 16 ? 2 : 4;
 
 template <bool kStacking, class Unit>
 __global__ void __launch_bounds__(kThreads) move_kernel(const __grid_constant__ Batch batch) {

@@ -12,9 +12,6 @@
 
 namespace jaxkern::hopper {
 namespace {
-#ifndef STAMP
-#define STAMP(i)
-#endif
 
 template <class Tile>
 struct Shared {
@@ -68,7 +65,6 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
         ring.skip(steps);
         cutlass::arch::NamedBarrier::sync(256, kTurnBarrier + consumer);
       }
-      STAMP(0);
       const auto multiply = [&]<Major kA, Major kB>() {
         multiply_tile<T, kA, kB>(sums, consumer % Tile::kBoxesDown, steps, ring, [&] {
           if (Tile::kTakesTurns && index + clusters < p.schedule.count()) {
@@ -82,9 +78,7 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
         case 2: multiply.template operator()<Major::MN, Major::MN>(); break;
         default: multiply.template operator()<Major::MN, Major::K>(); break;
       }
-      STAMP(1);
       epilogue.finish(sums);
-      STAMP(2);
     }
     epilogue.drain();
   }

@@ -27,17 +27,8 @@ struct Tile {
   static constexpr bool kTakesTurns = kBoxesDown < kConsumers;
 };
 
-#ifndef STAGES
-#define STAGES 4
-#define STAGINGS 2
-#endif
-#ifndef TUNE
-#define TUNE constexpr
-#endif
-inline TUNE int kForce = -1, kBandRows = 8;
 using LargeTile = Tile<2, 2, 4, 2, 4>;    // 128 × 256: the least traffic for each product
 using TurnTile = Tile<2, 1, 4, 2, 5, 1>;  // 64 × 256: for short sums, where the epilogue matters
-using MediumTile = Tile<2, 2, 2, 2, 6>;   // 128 × 128
 using SmallTile = Tile<1, 1, 2, 1, 8>;    // 64 × 128: for few rows, or few tiles
 
 // A cluster's tile. Columns count those of y: half the tile's, if the product is gated.
@@ -73,35 +64,27 @@ class Schedule {
   }
 
  private:
+  static constexpr int kBandRows = 8;
+
   int rows_, columns_;
   int64_t count_;
   unsigned full_bands_;
   Divisor<uint32_t> entry_, band_, height_[2];  // tiles in each; rows in a full band and the last
 };
 
-// Calls `f(tile)` with the tile that should finish first: the fewest waves, weighted by the time of
-// one. A smaller tile moves more bytes for each product, so its time is not in proportion.
+// Calls `f(tile)` with the tile that should finish first, by a model fitted on Hopper. A smaller
+// tile moves more bytes for each product, so its steps are not faster in proportion.
 template <class F>
 void dispatch_tile(const MatmulArgs& args, int multiprocessors, F&& f) {
-  const auto time = [&]<class Tile>(Tile tile, int wave_time) {
-    return int64_t{wave_time} *
-           ceil_div(Schedule(tile, args).count(), multiprocessors / Tile::kCluster);
+  const auto nanoseconds = [&]<class Tile>(Tile tile, int64_t step, int64_t epilogue) {
+    const int64_t waves = ceil_div(Schedule(tile, args).count(), multiprocessors / Tile::kCluster);
+    return waves * ceil_div(args.k, kBox) * step + (Tile::kTakesTurns ? 1 : waves) * epilogue;
   };
-  const int64_t large = time(LargeTile{}, 100), medium = time(MediumTile{}, 58),
-                small = time(SmallTile{}, 38);
-  switch (kForce) {
-    case 0: return f(LargeTile{});
-    case 1: return f(MediumTile{});
-    case 2: return f(SmallTile{});
-    case 3: return f(TurnTile{});
-#ifdef MORE
-    case 4: return f(Tile<2, 1, 4, 2, 4, 4>{});
-    case 5: return f(Tile<1, 1, 2, 2, 8>{});
-    case 6: return f(Tile<2, 2, 4, 1, 4>{});
-#endif
-  }
-  if (large <= std::min(medium, small)) return f(LargeTile{});
-  return medium <= small ? f(MediumTile{}) : f(SmallTile{});
+  const int64_t large = nanoseconds(LargeTile{}, 600, 3000),
+                turns = nanoseconds(TurnTile{}, 335, 2000);
+  const int64_t small = nanoseconds(SmallTile{}, 220, 1000);
+  if (large <= std::min(turns, small)) return f(LargeTile{});
+  return turns <= small ? f(TurnTile{}) : f(SmallTile{});
 }
 
 }  // namespace jaxkern::hopper
