@@ -5,7 +5,8 @@ from jaxkern.ops.gather import gather, take_along_axis
 from jaxkern.ops.glu import geglu, glu, swiglu
 from jaxkern.ops.last_token import last_token
 from jaxkern.ops.matmul import linear_glu, matmul, matmul_shared, matmul_sigmoid
-from jaxkern.ops.snake import anti_alias_snake
+from jaxkern.ops.resampling import kaiser_sinc_filter
+from jaxkern.ops.snake import anti_alias_snake, snake
 from jaxkern.ops.stack import stack
 
 __all__ = [
@@ -14,11 +15,13 @@ __all__ = [
     "gather",
     "geglu",
     "glu",
+    "kaiser_sinc_filter",
     "last_token",
     "linear_glu",
     "matmul",
     "matmul_shared",
     "matmul_sigmoid",
+    "snake",
     "stack",
     "swiglu",
     "take_along_axis",

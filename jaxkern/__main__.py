@@ -36,11 +36,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         results = _run([(op, case) for op, cases in tables.items() for case in cases()])
         for op in ops:
             console.print(report.speed_table(op, [r for r in results if r.op == op]))
+        for note in report.model_notes(results):
+            console.print(note)
         if options.json:
             record = {"format": 1, **environment, "results": list(map(asdict, results))}
             options.json.write_text(json.dumps(record, indent=1) + "\n")
     else:
-        results = _run([(op, suite.quick(m)) for op, suite in SUITES.items() for m in TRAINING])
+        results = _run(
+            [(op, suite.quick(m)) for op, suite in SUITES.items() if suite.quick for m in TRAINING]
+        )
         console.print(report.check_table(results))
     return 0 if all(result.correct for result in results) else 1
 

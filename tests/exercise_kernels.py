@@ -18,7 +18,9 @@ rng = np.random.default_rng(0)
 def cases():
     """Functions of floating-point arrays, and those arrays' shapes."""
     for shape in [(3, 3, 5), (2, 301, 24), (2, 150, 200), (2, 150, 131), (3, 9001, 1)]:
-        yield jaxkern.anti_alias_snake, [shape, shape[-1:]]
+        yield jaxkern.snake, [shape, shape[-1:]]
+        for options in ({}, {"up_ratio": 3, "lengths": rng.integers(shape[1] + 1, size=shape[0])}):
+            yield partial(jaxkern.anti_alias_snake, **options), [shape, shape[-1:]]
     for shape in [(5, 48), (5, 6)]:
         yield jaxkern.geglu, [shape]
     yield jaxkern.add, [(1003,), (1003,)]
@@ -31,7 +33,7 @@ def cases():
     ]:
         indices = rng.integers(-shape[1] - 2, shape[1] + 2, at)
         yield partial(jaxkern.take_along_axis, indices=indices, axis=1), [shape]
-    for m, k, n in [(75, 201, 183), (1160, 136, 1320), (4296, 72, 2760), (2120, 4104, 2000)]:
+    for m, k, n in [(75, 201, 183), (4296, 136, 1320), (3592, 2120, 2040)]:
         yield jaxkern.matmul_sigmoid, [(m, k), (k, n)]
         yield (
             lambda x, w, b, **kw: jaxkern.linear_glu(x, w, bias=b, activation="silu", **kw),

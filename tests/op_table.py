@@ -100,6 +100,21 @@ ROWS = [
         partial(jaxkern.anti_alias_snake, channel_axis=-2),
         [Operand((BATCH, 3, 7)), CHANNELS],
     ),
+    fused(
+        "anti_alias_snake_lengths_and_ratios",
+        "anti_alias_snake",
+        lambda x, alpha, lengths, **kw: jaxkern.anti_alias_snake(
+            x,
+            alpha,
+            lengths=lengths,
+            up_ratio=1,
+            up_filter=[0.3, 0.6],
+            down_filter=[0.2, 0.5, 0.3],
+            **kw,
+        ),
+        [Operand((BATCH, 7, 3)), CHANNELS, Operand((BATCH,), high=8)],
+    ),
+    fused("snake", "snake", jaxkern.snake, [Operand((BATCH, 2, 3)), CHANNELS, CHANNELS]),
     fused("geglu", "glu", jaxkern.geglu, [Operand((BATCH, 6))]),
     fused(
         "swiglu_inner_axis",

@@ -17,6 +17,7 @@ FLOATS = ["float32", "bfloat16", "float16"]
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 IMPLEMENTATIONS = ["ffi", "xla"]
 ROOT = Path(__file__).parent.parent
+TINY = ROOT / "tests/data/bigvgan_tiny"
 
 implementations = pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 needs_cuda_build = pytest.mark.skipif(not LIBRARIES["cuda"].kernels, reason="a CPU-only build")

@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 
 from jaxkern.__main__ import main
+from jaxkern.bench import vocoder
 from jaxkern.bench.case import Case, Input
 from jaxkern.bench.cases import SUITES
 from support import run_python
@@ -14,12 +15,12 @@ def test_the_bare_command_checks_every_op():
     assert process.returncode == 0, process.stdout + process.stderr
     assert "cpu kernels:  C++" in process.stdout
     rows = [line.split() for line in process.stdout.splitlines() if " ok " in line]
-    assert [row[0] for row in rows] == [op for op in SUITES for _ in range(2)]
+    assert [row[0] for row in rows] == [op for op in SUITES if op != "bigvgan" for _ in range(2)]
 
 
-def use_cases(monkeypatch, *cases):
-    suite = replace(SUITES["anti_alias_snake"], gpu=lambda: cases, cpu=lambda: cases)
-    monkeypatch.setitem(SUITES, "anti_alias_snake", suite)
+def use_cases(monkeypatch, *cases, op="anti_alias_snake"):
+    suite = replace(SUITES[op], gpu=lambda: cases, cpu=lambda: cases)
+    monkeypatch.setitem(SUITES, op, suite)
 
 
 def test_bench_records_its_results_and_their_setting(monkeypatch, tmp_path, capsys):
@@ -55,3 +56,10 @@ def test_bad_arguments_fail_before_any_work(arguments, message, capsys):
     with pytest.raises(SystemExit):
         main(arguments)
     assert message in capsys.readouterr().err
+
+
+def test_bench_bigvgan_prints_the_real_time_factor(monkeypatch, capsys):
+    config = {**vocoder.SMALL, "upsample_rates": [2], "upsample_kernel_sizes": [4]}
+    use_cases(monkeypatch, vocoder.generator(config, 1, 16, "float32", "forward"), op="bigvgan")
+    assert main(["bench", "bigvgan"]) == 0
+    assert "× real time" in capsys.readouterr().out

@@ -97,6 +97,7 @@ def test_the_baseline_instruction_set():
 
 TAPS = np.full(12, 1 / 12, np.float32)
 ATTRIBUTES = {"axis": np.int64(-2), "log_scale": False, "up_filter": TAPS, "down_filter": TAPS}
+ATTRIBUTES |= {"has_lengths": False, "up_ratio": np.int64(2), "down_ratio": np.int64(2)}
 
 
 def call_snake(operands, result=X, **changes):
@@ -121,7 +122,8 @@ def test_a_handler_can_be_called_directly():
         ([np.int32(X), ALPHA[None], ALPHA[None]], {"result": np.int32(X)}, "got int32"),
         ([X, ALPHA[None], ALPHA[None]], {"axis": np.int64(-3)}, "has no axis -3"),
         ([X, ALPHA[None], ALPHA[None]], {"log_scale": None}, "attribute log_scale is missing"),
-        ([X, ALPHA[None], ALPHA[None]], {"up_filter": TAPS[:0]}, "up_filter"),
+        ([X, ALPHA[None], ALPHA[None]], {"up_filter": TAPS[:3]}, "up_filter has 3 taps"),
+        ([X, ALPHA[None], ALPHA[None]], {"down_ratio": np.int64(0)}, "down_ratio is 0"),
     ],
 )
 def test_a_handler_checks_what_it_is_given(operands, changes, message):

@@ -28,15 +28,39 @@ def derivatives(f, primals, tangents, cotangent):
     return jax.tree.map(np.asarray, (result, tangent, gradients))
 
 
-def anti_alias_snake(x, alpha, beta=None, *, log_scale=False, channel_axis=-1):
+def snake(x, alpha, beta=None, *, log_scale=False, channel_axis=-1):
     beta = alpha if beta is None else beta
     if log_scale:
         alpha, beta = alpha.exp(), beta.exp()
+    x = x.movedim(channel_axis, -1)
+    return (x + torch.sin(alpha * x) ** 2 / (beta + 1e-9)).movedim(-1, channel_axis)
+
+
+def anti_alias_snake(
+    x,
+    alpha,
+    beta=None,
+    *,
+    log_scale=False,
+    channel_axis=-1,
+    up_ratio=2,
+    down_ratio=2,
+    up_filter=None,
+    down_filter=None,
+):
+    sizes = [None if taps is None else len(taps) for taps in (up_filter, down_filter)]
     module = alias_free_torch.Activation1d(
-        lambda u: u + torch.sin(alpha[:, None] * u) ** 2 / (beta[:, None] + 1e-9)
+        lambda u: snake(u, alpha, beta, log_scale=log_scale, channel_axis=1),
+        up_ratio,
+        down_ratio,
+        *sizes,
     )
+    for stage, taps in ((module.upsample, up_filter), (module.downsample.lowpass, down_filter)):
+        if taps is not None:
+            stage.filter = tensor(taps)[None, None]
     x = x.movedim(channel_axis, -2)
-    return module(x.reshape(-1, *x.shape[-2:])).reshape(x.shape).movedim(-2, channel_axis)
+    y = module(x.reshape(-1, *x.shape[-2:]))
+    return y.reshape(*x.shape[:-1], -1).movedim(-2, channel_axis)
 
 
 ACTIVATIONS = {

@@ -7,14 +7,17 @@
 namespace jaxkern {
 namespace {
 
-// Operands: x, alpha and beta, then the live tangents or the cotangent of y.
-// Results: y or its tangent, or else the live cotangents and, for the parameters, a workspace.
-SnakeArgs take_arguments(Call& call, Pass pass) {
+// Operands: x, alpha, beta and, if `has_lengths`, those; then the live tangents or the cotangent of
+// y. Results: y or its tangent, or else the live cotangents and, for the parameters, a workspace.
+SnakeArgs take_arguments(Call& call, Pass pass, const SnakeFilters* filters) {
   const Array x = call.operand("x");
   const auto axis = call.attribute<int64_t>("axis");
   const auto per_row = [&](const Array& array) {
     return static_cast<float*>(array.of(DType::kFloat32).shaped(x.shape.with(axis, 1)).data);
   };
+
+  const int64_t length = x.shape.at(axis);
+  const Shape y_shape = x.shape.with(axis, filters ? filters->output_length(length) : length);
 
   SnakeArgs args{};
   args.pass = pass;
@@ -24,17 +27,21 @@ SnakeArgs take_arguments(Call& call, Pass pass) {
   args.x = x.data;
   args.alpha = per_row(call.operand("alpha"));
   args.beta = per_row(call.operand("beta"));
+  if (filters && call.attribute<bool>("has_lengths")) {
+    args.lengths = static_cast<int32_t*>(
+        call.operand("lengths").of(DType::kInt32).shaped(x.shape.with(axis, 1)).data);
+  }
   if (pass == Pass::kTangent) {
     if (call.is_live(0)) args.seed = call.operand("x's tangent").like(x).data;
     if (call.is_live(1)) args.alpha_tangent = per_row(call.operand("alpha's tangent"));
     if (call.is_live(2)) args.beta_tangent = per_row(call.operand("beta's tangent"));
   }
   if (pass != Pass::kCotangent) {
-    args.out = call.result("y").like(x).data;
+    args.out = call.result("y").of(x.dtype).shaped(y_shape).data;
     return args;
   }
 
-  args.seed = call.operand("y's cotangent").like(x).data;
+  args.seed = call.operand("y's cotangent").of(x.dtype).shaped(y_shape).data;
   if (call.is_live(0)) args.out = call.result("x's cotangent").like(x).data;
   if (call.is_live(1)) args.alpha_cotangent = per_row(call.result("alpha's cotangent"));
   if (call.is_live(2)) args.beta_cotangent = per_row(call.result("beta's cotangent"));
@@ -49,21 +56,37 @@ SnakeArgs take_arguments(Call& call, Pass pass) {
   return args;
 }
 
-void take_filter(const Call& call, std::string_view name, float gain, float (&filter)[kTaps]) {
-  const auto taps = call.attribute<std::span<const float>>(name);
-  require(taps.size() == kTaps, name, " has ", taps.size(), " taps, expected ", kTaps);
-  std::ranges::transform(taps, filter, [&](float tap) { return gain * tap; });
+Resampler take_resampler(const Call& call, const std::string& name) {
+  const auto ratio = call.attribute<int64_t>(name + "_ratio");
+  const auto taps = call.attribute<std::span<const float>>(name + "_filter");
+  require(ratio >= 1 && ratio <= Resampler::kMaxRatio, name, "_ratio is ", ratio,
+          ", expected 1 to ", Resampler::kMaxRatio);
+  const bool up = name == "up";
+  const int least = up ? 2 * ratio : 1,
+            count = std::min<size_t>(taps.size(), Resampler::kMaxTaps + 1);
+  require(count >= least && count <= Resampler::kMaxTaps, name, "_filter has ", taps.size(),
+          " taps, expected ", least, " to ", Resampler::kMaxTaps);
+  Resampler resampler{int(ratio), count, (count - (up ? int(ratio) : 1)) / 2, {}};
+  std::ranges::transform(taps, resampler.tap, [&](float tap) { return up ? ratio * tap : tap; });
+  return resampler;
 }
 
 template <Pass kPass>
 void bind_anti_alias_snake(Call& call) {
-  const SnakeArgs args = take_arguments(call, kPass);
-  SnakeFilters filters;
-  take_filter(call, "up_filter", 2, filters.up);
-  take_filter(call, "down_filter", 1, filters.down);
-  anti_alias_snake(call.ready(), args, filters);
+  const SnakeFilters filters{take_resampler(call, "up"), take_resampler(call, "down")};
+  const SnakeArgs args = take_arguments(call, kPass, &filters);
+  (filters.are_tuned() ? anti_alias_snake : general_anti_alias_snake)(call.ready(), args, filters);
 }
 
+template <Pass kPass>
+void bind_snake(Call& call) {
+  const SnakeArgs args = take_arguments(call, kPass, nullptr);
+  snake(call.ready(), args);
+}
+
+const Target<bind_snake<Pass::kForward>> kPlainForward("snake");
+const Target<bind_snake<Pass::kTangent>> kPlainTangent("snake_tangent");
+const Target<bind_snake<Pass::kCotangent>> kPlainCotangent("snake_cotangent");
 const Target<bind_anti_alias_snake<Pass::kForward>> kForward("anti_alias_snake");
 const Target<bind_anti_alias_snake<Pass::kTangent>> kTangent("anti_alias_snake_tangent");
 const Target<bind_anti_alias_snake<Pass::kCotangent>> kCotangent("anti_alias_snake_cotangent");

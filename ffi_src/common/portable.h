@@ -16,10 +16,13 @@
 
 #if defined(__CUDA_ARCH__)
 #define JAXKERN_UNROLL _Pragma("unroll")
+#define JAXKERN_NO_UNROLL _Pragma("unroll 1")
 #elif defined(__CUDACC__)
 #define JAXKERN_UNROLL
+#define JAXKERN_NO_UNROLL
 #else
 #define JAXKERN_UNROLL _Pragma("GCC unroll 16")
+#define JAXKERN_NO_UNROLL
 #endif
 
 namespace jaxkern {

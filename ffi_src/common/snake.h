@@ -1,6 +1,8 @@
 // The Snake launchers' arguments.
 #pragma once
 
+#include <algorithm>
+
 #include "common/dtype.h"
 #include "common/pass.h"
 #include "common/platform.h"
@@ -13,8 +15,8 @@ struct ParameterSums {
   V alpha, beta;
 };
 
-// Signals are [outer, time, inner]; parameters have one float per row, [outer, inner].
-// A null tangent is zero, and a null cotangent is not wanted.
+// Signals are [outer, time, inner], and `rows` is x's; parameters have one float per row, [outer,
+// inner]. A null tangent is zero, and a null cotangent is not wanted.
 struct SnakeArgs {
   Pass pass;
   DType dtype;
@@ -22,7 +24,8 @@ struct SnakeArgs {
   bool log_scale;
   const void* x;
   const float *alpha, *beta;
-  const void* seed;  // the tangent of x, or the cotangent of y
+  const int32_t* lengths;  // one for each row, or null. Past its length, a row's results are zero.
+  const void* seed;        // the tangent of x, or the cotangent of y
   const float *alpha_tangent, *beta_tangent;
   void* out;  // y, its tangent, or the cotangent of x
   float *alpha_cotangent, *beta_cotangent;
@@ -32,15 +35,37 @@ struct SnakeArgs {
   int64_t slots;
 
   static constexpr int64_t kBytesPerSlot = 256;
+
+  JAXKERN_INLINE int64_t length_of(int64_t row) const {
+    return lengths ? std::clamp<int64_t>(lengths[row], 0, rows.length) : rows.length;
+  }
 };
 
-inline constexpr int kTaps = 12;
+// Couples sample m of a slow signal with sample n of a fast one through tap n + centre - ratio * m.
+struct Resampler {
+  static constexpr int kMaxRatio = 8, kMaxTaps = 64;
+
+  int ratio, taps, centre;
+  float tap[kMaxTaps];
+};
 
 struct SnakeFilters {
-  float up[kTaps];  // with the gain of 2 that upsampling needs
-  float down[kTaps];
+  Resampler up;  // with the gain of its ratio
+  Resampler down;
+
+  // Whether the streaming kernels apply.
+  bool are_tuned() const {
+    return up.ratio == 2 && down.ratio == 2 && up.taps == 12 && down.taps == 12;
+  }
+
+  template <class I>
+  JAXKERN_INLINE I output_length(I length) const {
+    return ceil_div(length * up.ratio, down.ratio);
+  }
 };
 
-void anti_alias_snake(Executor, const SnakeArgs&, const SnakeFilters&);
+void snake(Executor, const SnakeArgs&);
+void anti_alias_snake(Executor, const SnakeArgs&, const SnakeFilters&);          // tuned filters
+void general_anti_alias_snake(Executor, const SnakeArgs&, const SnakeFilters&);  // any
 
 }  // namespace jaxkern

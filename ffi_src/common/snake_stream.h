@@ -35,12 +35,14 @@ struct Place {
 };
 
 struct Filter {
+  static constexpr int kTaps = 12;
+
   float tap[kTaps];
   // The taps that reach past an end of the fast signal, summed for each of the three slow samples
   // at that end.
   float head[3], tail[3];
 
-  explicit Filter(const float (&taps)[kTaps]) : head{}, tail{} {
+  explicit Filter(const float* taps) : head{}, tail{} {
     for (int k = 0; k < kTaps; ++k) {
       tap[k] = taps[k];
       for (int j = 0; j < 3; ++j) {
@@ -54,7 +56,8 @@ struct Filter {
 struct StreamFilters {
   Filter up, down;
 
-  explicit StreamFilters(const SnakeFilters& filters) : up(filters.up), down(filters.down) {}
+  explicit StreamFilters(const SnakeFilters& filters)
+      : up(filters.up.tap), down(filters.down.tap) {}
 };
 
 template <class V>

@@ -61,9 +61,7 @@ class Walk {
       for (int k = 0; k < N; ++k) offsets[k] += steps * axes_[axis].stride[k];
     };
     int axis = 0;
-#ifdef __CUDA_ARCH__
-#pragma unroll 1
-#endif
+    JAXKERN_NO_UNROLL
     for (; axis < rank_ - 1; ++axis) {
       const auto [rest, position] = axes_[axis].size.divide(index);
       advance(axis, position);

@@ -1,143 +1,144 @@
-// The anti-aliased Snake on the CPU. A task takes kLanes rows over a stretch of time, copies them
-// into float vectors with a row in each lane, and runs the stream on those. In either layout the
-// copies cost about as much as the arithmetic.
-#include <algorithm>
+// The Snake family on the CPU: what one task computes.
+#include <vector>
 
+#include "common/snake_general.h"
 #include "common/snake_stream.h"
 #include "cpu/parallel.h"
+#include "cpu/snake_rows.h"
 
 namespace jaxkern {
 namespace {
 
-constexpr int kLanes = 8;
-using Lanes [[gnu::vector_size(kLanes * sizeof(float))]] = float;
-
 constexpr int kStretch = 256;  // longer ones repeat less at their starts, but overflow the L1 cache
 static_assert(kStretch * sizeof(Float16) >= SnakeArgs::kBytesPerSlot);
 
-// Up to kLanes consecutive rows, and where their samples lie in a signal.
-class RowGroup {
- public:
-  RowGroup(Rows rows, int64_t first)
-      : size(std::min<int64_t>(kLanes, rows.outer * rows.inner - first)), stride_(rows.inner) {
-    for (int lane = 0; lane < kLanes; ++lane) {
-      row[lane] = first + std::min(lane, size - 1);  // spare lanes repeat the last row
-      start_[lane] = row[lane] / rows.inner * rows.length * rows.inner + row[lane] % rows.inner;
-    }
-    adjacent_ = size == kLanes && start_[kLanes - 1] - start_[0] == kLanes - 1;
-  }
+Lanes* as_lanes(LaneBuffer* buffer) { return reinterpret_cast<Lanes*>(buffer); }
 
-  // Calls `f(step, lane, offset in the signal)` for `steps` steps from `time`, in memory order.
-  template <class F>
-  void for_each(int64_t time, int steps, int lanes, F f) const {
-    if (adjacent_) {
-      for (int step = 0; step < steps; ++step) {
-        const int64_t offset = start_[0] + (time + step) * stride_;
-        for (int lane = 0; lane < kLanes; ++lane) f(step, lane, offset + lane);
-      }
-    } else {
-      for (int lane = 0; lane < lanes; ++lane) {
-        const int64_t offset = start_[lane] + time * stride_;
-        for (int step = 0; step < steps; ++step) f(step, lane, offset + step * stride_);
-      }
-    }
-  }
-
-  int size;
-  int64_t row[kLanes];
-
- private:
-  int64_t stride_, start_[kLanes];
-  bool adjacent_;
-};
-
-template <Pass kPass>
-SnakeCoefficients<Lanes> load_lane_coefficients(const SnakeArgs& args, const RowGroup& group) {
-  SnakeCoefficients<Lanes> k{};
-  for (int lane = 0; lane < kLanes; ++lane) {
-    const auto one = load_coefficients<kPass>(args, group.row[lane]);
-    k.alpha[lane] = one.alpha, k.inverse_beta[lane] = one.inverse_beta;
-    k.by_alpha[lane] = one.by_alpha, k.by_beta[lane] = one.by_beta;
-  }
-  return k;
+int steps_left(int64_t length, int64_t time) {
+  return std::clamp<int64_t>(length - time, 0, Place::kFar);
 }
 
 template <Pass kPass>
-void run_stretch(const SnakeArgs& args, const StreamFilters& filters, const RowGroup& group,
-                 int64_t stretch) {
-  const int64_t time = stretch * kStretch;
-  const int left = std::min<int64_t>(args.rows.length - time, Place::kFar);
-  const int steps = std::min(left, kStretch);
-  const int before = time > 0 ? kReach : 0, loaded = std::min(left, steps + kReach);
+void run_plain(const SnakeArgs& args, const RowTask& task) {
+  const int64_t time = task.stretch * kStretch;
+  const int steps = std::min(steps_left(task.length, time), kStretch);
+  LaneBuffer x[kStretch], seed[kStretch];
+  task.load(x, args.x, task.length, time, steps);
+  if (kPass != Pass::kForward) task.load(seed, args.seed, task.length, time, steps);
 
-  alignas(Lanes) float x[kReach + kStretch + kReach][kLanes], seed[std::size(x)][kLanes];
-  const auto stage = [&](const void* signal, float (*tile)[kLanes]) {
-    dispatch_float(args.dtype, [&]<class T>() {
-      group.for_each(time - before, before + loaded, kLanes, [&](int step, int lane, int64_t at) {
-        tile[kReach - before + step][lane] = float(static_cast<const T*>(signal)[at]);
-      });
-    });
-  };
-  stage(args.x, x);
-  const bool seeded = kPass != Pass::kForward && args.seed;
-  if (seeded) stage(args.seed, seed);
-  const auto load = [&](int step) {
-    const int i = kReach + std::min(step, loaded - 1);
-    return Sample<Lanes>{bit_cast<Lanes>(x[i]), seeded ? bit_cast<Lanes>(seed[i]) : Lanes{}};
-  };
-
-  SnakeStream<kPass, float, Lanes> stream(filters, load_lane_coefficients<kPass>(args, group));
-  stream.start({time > 0 ? Place::kFar : 0, left - 1}, load);
-  const auto advance = [&](int step, int tail) {
-    const Lanes out = stream.step(load(step + kReach), {Place::kFar, tail});
-    memcpy(x[step], &out, sizeof(out));  // over an input that is no longer needed
-  };
-  int step = 0;
-  for (; step < loaded - kReach; ++step) advance(step, Place::kFar);
-  for (; step < steps; ++step) advance(step, left - 3 - step);
-
-  if (args.out) {
-    dispatch_float(args.dtype, [&]<class T>() {
-      T* const out = static_cast<T*>(args.out);
-      group.for_each(time, steps, group.size,
-                     [&](int step, int lane, int64_t at) { out[at] = T(x[step][lane]); });
-    });
-  }
-  if (kPass == Pass::kCotangent && args.partial_sums) {
-    const auto [alpha, beta] = stream.sums();
-    for (int lane = 0; lane < group.size; ++lane) {
-      args.partial_sums[group.row[lane] * args.slots + stretch] = {alpha[lane], beta[lane]};
+  const auto coefficients = task.coefficients();
+  ParameterSums<Lanes> sums;
+  vectorised([&] {
+    SnakeActivation<kPass, float, Lanes> activation{coefficients};
+    for (int i = 0; i < steps; ++i) {
+      as_lanes(x)[i] =
+          activation(as_lanes(x)[i], kPass == Pass::kForward ? Lanes{} : as_lanes(seed)[i]);
     }
+    sums = activation.sums;
+  });
+  task.store(x, task.length, time, steps);
+  task.store_sums(sums);
+}
+
+template <Pass kPass>
+void run_stream(const SnakeArgs& args, const StreamFilters& filters, const RowTask& task) {
+  const int64_t time = task.stretch * kStretch, length = args.rows.length;
+  const int left = steps_left(task.length, time), steps = std::min(left, kStretch);
+  LaneBuffer x[kReach + kStretch + kReach], seed[std::size(x)];
+  ParameterSums<Lanes> sums{};
+  if (left > 0) {
+    const int before = time > 0 ? kReach : 0, loaded = std::min(left, steps + kReach);
+    task.load(x + kReach - before, args.x, length, time - before, before + loaded);
+    if (kPass != Pass::kForward)
+      task.load(seed + kReach - before, args.seed, length, time - before, before + loaded);
+    const auto load = [&](int step) {
+      const int i = kReach + std::min(step, loaded - 1);
+      return Sample<Lanes>{as_lanes(x)[i], kPass == Pass::kForward ? Lanes{} : as_lanes(seed)[i]};
+    };
+
+    const auto coefficients = task.coefficients();
+    vectorised([&] {
+      SnakeStream<kPass, float, Lanes> stream(filters, coefficients);
+      stream.start({time > 0 ? Place::kFar : 0, left - 1}, load);
+      const auto advance = [&](int step, int tail) {  // over an input that is no longer needed
+        as_lanes(x)[step] = stream.step(load(step + kReach), {Place::kFar, tail});
+      };
+      int step = 0;
+      for (; step < loaded - kReach; ++step) advance(step, Place::kFar);
+      for (; step < steps; ++step) advance(step, left - 3 - step);
+      sums = stream.sums();
+    });
   }
+  const int stored = std::min(steps_left(length, time), kStretch);
+  std::fill(x + steps, x + stored, LaneBuffer{});
+  task.store(x, length, time, stored);
+  task.store_sums(sums);
+}
+
+template <Pass kPass>
+void run_general(const SnakeArgs& args, const GeneralTile& tile, const RowTask& task) {
+  constexpr bool kTransposed = kPass == Pass::kCotangent;
+  const int64_t x_length = args.rows.length, y_length = tile.filters.output_length(x_length);
+  const int left = steps_left(task.length, task.stretch * tile.span);
+  const int64_t out_length = kTransposed ? x_length : y_length,
+                out_time = task.stretch * tile.out_span;
+  std::vector<LaneBuffer> memory(tile.size()),
+      out(std::min(steps_left(out_length, out_time), tile.out_span));
+
+  // `count` is the signal's samples from `time` to the rows' end.
+  const auto stage = [&](LaneBuffer* to, Window window, const void* signal, int64_t length,
+                         int64_t time, int count, bool repeats) {
+    const int begin = std::max<int64_t>(window.before - time, 0),
+              end = std::min(window.before + count, window.count);
+    task.load(to + begin, signal, length, time - window.before + begin, end - begin);
+    if (!repeats) return;
+    std::fill(to, to + begin, to[begin]);
+    std::fill(to + end, to + window.count, to[end - 1]);
+  };
+  ParameterSums<Lanes> sums{};
+  if (left > 0) {
+    stage(memory.data(), tile.x, args.x, x_length, task.stretch * tile.span, left, true);
+    if (kPass != Pass::kForward) {
+      stage(&memory[tile.x.count], tile.seed, args.seed, kTransposed ? y_length : x_length,
+            task.stretch * tile.seed_span, kTransposed ? tile.filters.output_length(left) : left,
+            !kTransposed);
+    }
+    const auto coefficients = task.coefficients();
+    vectorised([&] {
+      GeneralRow<kPass, float, Lanes> row{tile, as_lanes(memory.data()), 1, task.stretch == 0,
+                                          left, {coefficients}};
+      for (int i = 0; i < tile.fast.count; ++i) row.activate(i);
+      for (int t = 0; t < std::ssize(out); ++t) as_lanes(out.data())[t] = row.output(t);
+      sums = row.activation.sums;
+    });
+  }
+  task.store(out.data(), out_length, out_time, out.size());
+  task.store_sums(sums);
 }
 
 }  // namespace
 
+void snake(Executor pool, const SnakeArgs& args) {
+  dispatch_pass(args.pass, [&]<Pass kPass>() {
+    for_each_task(pool, args, kStretch, 25,
+                  [&](const RowTask& task) { run_plain<kPass>(args, task); });
+  });
+}
+
 void anti_alias_snake(Executor pool, const SnakeArgs& args, const SnakeFilters& taps) {
   const StreamFilters filters(taps);
-  const int64_t rows = args.rows.outer * args.rows.inner, groups = ceil_div(rows, kLanes);
-  const int64_t stretches = ceil_div(args.rows.length, kStretch);
-  const int64_t cost = 50 * std::min<int64_t>(args.rows.length + kReach, kStretch);
-
   dispatch_pass(args.pass, [&]<Pass kPass>() {
-    parallel_for(pool, groups * stretches, cost, [&](int64_t task) {
-      // Consecutive tasks are neighbours in memory.
-      const bool along_time = args.rows.inner == 1;
-      const int64_t group = along_time ? task / stretches : task % groups;
-      const int64_t stretch = along_time ? task % stretches : task / groups;
-      vectorised(
-          [&] { run_stretch<kPass>(args, filters, RowGroup(args.rows, group * kLanes), stretch); });
-    });
+    for_each_task(pool, args, kStretch, 50,
+                  [&](const RowTask& task) { run_stream<kPass>(args, filters, task); });
   });
+}
 
-  if (!args.partial_sums) return;
-  parallel_for(pool, rows, 50 + 4 * stretches, [&](int64_t row) {
-    ParameterSums<double> total{};
-    for (int64_t stretch = 0; stretch < stretches; ++stretch) {
-      total.alpha += args.partial_sums[row * args.slots + stretch].alpha;
-      total.beta += args.partial_sums[row * args.slots + stretch].beta;
-    }
-    store_parameter_cotangents(args, row, {float(total.alpha), float(total.beta)});
+void general_anti_alias_snake(Executor pool, const SnakeArgs& args, const SnakeFilters& filters) {
+  // A short signal has one tile, which need be no longer.
+  const GeneralTile tile(filters, args.pass, std::clamp<int64_t>(args.rows.length, 1, kStretch));
+  dispatch_pass(args.pass, [&]<Pass kPass>() {
+    for_each_task(pool, args, tile.span, 50 * filters.up.ratio,
+                  [&](const RowTask& task) { run_general<kPass>(args, tile, task); });
   });
 }
 

@@ -8,11 +8,14 @@
 // float32 is bound by memory. The 16-bit types are bound by instruction issue: 24 multiply-adds for
 // each element forward and 36 in the derivatives, plus the activation.
 #include "common/snake_stream.h"
+#include "cuda/snake_sums.cuh"
 #include "cuda/snake_tiling.cuh"
 #include "cuda/staging.cuh"
 
 namespace jaxkern {
 namespace {
+
+static_assert(SnakeTiling::kMaxThreads <= kMaxSummingThreads);
 
 // Steps unrolled together. Longer groups save loop overhead, and miss the instruction cache. Only
 // groups near the end of a row check for it.
@@ -89,25 +92,6 @@ __device__ __forceinline__ ParameterSums<float> run_segment(const StreamFilters&
   return stream.sums();
 }
 
-// Adds up the threads' sums along threadIdx.y, in a fixed order. Thread y = 0 gets the total.
-__device__ __forceinline__ ParameterSums<float> sum_segments(ParameterSums<float> sums,
-                                                             unsigned thread) {
-  constexpr unsigned kRadix = 16;
-  static_assert(kRadix * kRadix >= SnakeTiling::kMaxThreads);
-  __shared__ ParameterSums<float> all[SnakeTiling::kMaxThreads];
-#pragma unroll
-  for (unsigned stride = 1; stride <= kRadix && stride < blockDim.y; stride *= kRadix) {
-    if (threadIdx.y % stride == 0) all[thread] = sums;
-    __syncthreads();
-    if (threadIdx.y % (stride * kRadix) != 0) continue;
-    for (unsigned y = stride; y < min(stride * kRadix, blockDim.y - threadIdx.y); y += stride) {
-      sums.alpha += all[thread + y * blockDim.x].alpha;
-      sums.beta += all[thread + y * blockDim.x].beta;
-    }
-  }
-  return sums;
-}
-
 template <Pass kPass, class T>
 __global__ void __launch_bounds__(SnakeTiling::kMaxThreads, kPass == Pass::kForward ? 5 : 3)
     anti_alias_snake_kernel(const __grid_constant__ SnakeArgs args,
@@ -150,39 +134,23 @@ __global__ void __launch_bounds__(SnakeTiling::kMaxThreads, kPass == Pass::kForw
   const int64_t row = (entry + threadIdx.z) * inner + channel + threadIdx.x;
   const int start = threadIdx.y * tiling.segment;
   const auto coefficients = load_coefficients<kPass>(args, has_row ? row : 0);
+  const int row_left =
+      has_row ? std::clamp<int64_t>(args.length_of(row) - time - start, 0, left) : 0;
+  T* const own = tile + (threadIdx.z * steps + start) * pitch + threadIdx.x;
   wait_for_staging();
-  ParameterSums<float> sums = run_segment<kPass>(
-      filters, coefficients, tile + (threadIdx.z * steps + start) * pitch + threadIdx.x,
-      seed_offset, pitch, tiling.segment, time + start == 0, has_row ? max(left - start, 0) : 0);
+  const ParameterSums<float> sums = run_segment<kPass>(
+      filters, coefficients, own, seed_offset, pitch, tiling.segment, time + start == 0, row_left);
+  if (args.lengths && has_row) {
+    for (int step = row_left; step < min(steps - start, tiling.segment); ++step)
+      own[(kShift + step) * pitch] = T{};
+  }
 
   __syncthreads();
   if (args.out) stage_out(static_cast<T*>(args.out), tile + kShift * pitch, body, rank);
 
   if (kPass == Pass::kCotangent && args.partial_sums) {
-    sums = sum_segments(sums, rank.thread);
-    if (!has_row || threadIdx.y != 0) return;
-    if (tiling.stretches.value() == 1) return store_parameter_cotangents(args, row, sums);
-    args.partial_sums[row * args.slots + stretch] = sums;
+    store_block_sums(args, has_row, row, stretch, tiling.stretches.value(), sums);
   }
-}
-
-constexpr int kRowsPerBlock = 4;
-
-// A warp adds up the first `count` partial sums of a row.
-__global__ void finish_parameter_cotangents(const __grid_constant__ SnakeArgs args,
-                                            unsigned count) {
-  const int64_t row = int64_t{blockIdx.x} * kRowsPerBlock + threadIdx.y;
-  if (row >= args.rows.outer * args.rows.inner) return;
-  ParameterSums<float> sums{};
-  for (unsigned slot = threadIdx.x; slot < count; slot += kWarp) {
-    sums.alpha += args.partial_sums[row * args.slots + slot].alpha;
-    sums.beta += args.partial_sums[row * args.slots + slot].beta;
-  }
-  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
-    sums.alpha += __shfl_xor_sync(kWholeWarp, sums.alpha, distance);
-    sums.beta += __shfl_xor_sync(kWholeWarp, sums.beta, distance);
-  }
-  if (threadIdx.x == 0) store_parameter_cotangents(args, row, sums);
 }
 
 }  // namespace
@@ -198,11 +166,7 @@ void anti_alias_snake(Executor stream, const SnakeArgs& args, const SnakeFilters
     dispatch_pass(args.pass, [&]<Pass kPass>() {
       launch(anti_alias_snake_kernel<kPass, T>, grid, stream, args, StreamFilters(filters), tiling);
     });
-    if (args.partial_sums && tiling.stretches.value() > 1) {
-      launch(finish_parameter_cotangents,
-             {ceil_div(rows, kRowsPerBlock), dim3(kWarp, kRowsPerBlock)}, stream, args,
-             tiling.stretches.value());
-    }
+    finish_parameter_cotangents(stream, args, tiling.stretches.value());
   });
 }
 

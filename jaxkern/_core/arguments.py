@@ -34,6 +34,14 @@ def as_flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def as_count(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if value < 1:
+        raise ValueError(f"{name} must be at least 1, got {value}")
+    return int(value)
+
+
 def as_axis(name: str, axis: Any, rank: int) -> int:
     """The axis counted from the end, where `vmap`'s new leading axes leave it unchanged."""
     try:

@@ -17,11 +17,12 @@ Mode = Literal["forward", "forward + gradient", "gradient", "jvp"]
 
 @dataclass(frozen=True)
 class Input:
-    """A random array. Integers are uniform in `[0, high)`, floats normal with deviation `scale`."""
+    """Random integers in `[low, high)`, or normal floats with deviation `scale`."""
 
     shape: tuple[int, ...]
     dtype: DTypeLike
     scale: float = 1
+    low: int = 0
     high: int | None = None
 
     @property
@@ -33,16 +34,18 @@ class Input:
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
     def sample(self, seed: int) -> Array:
-        return _sample(seed, math.prod(self.shape), self.dtype, self.scale, self.high).reshape(
-            self.shape
-        )
+        return _sample(
+            seed, math.prod(self.shape), self.dtype, self.scale, self.low, self.high
+        ).reshape(self.shape)
 
 
-@partial(jax.jit, static_argnums=(1, 2, 3, 4))
-def _sample(seed: int, size: int, dtype: DTypeLike, scale: float, high: int | None) -> Array:
+@partial(jax.jit, static_argnums=(1, 2, 4, 5))
+def _sample(
+    seed: int, size: int, dtype: DTypeLike, scale: float, low: int, high: int | None
+) -> Array:
     key = jax.random.key(seed, impl="rbg")
     if high is not None:
-        return jax.random.randint(key, (size,), 0, high, dtype)
+        return jax.random.randint(key, (size,), low, high, dtype)
     return (scale * jax.random.normal(key, (size,))).astype(dtype)
 
 
@@ -54,6 +57,7 @@ class Case:
         function: Takes the inputs and `implementation=`.
         traffic: The bytes that must move through memory, which set the floor.
         copy_dtype: That of the jitted `-x` whose rate gives the floor. float32 is the fastest.
+        audio_seconds: What a whole model generates. Such a case is timed by the wall clock.
         baseline: What XLA is timed on, if it has a faster form than the op's own formula.
     """
 
@@ -64,6 +68,7 @@ class Case:
     traffic: float | None = None
     copy_dtype: DTypeLike = jnp.float32
     baseline: Callable[..., Array] | None = None
+    audio_seconds: float | None = None
 
     @property
     def dtype(self) -> str:

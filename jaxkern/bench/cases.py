@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from jax.typing import DTypeLike
 
 import jaxkern
 from jaxkern._core.primitive import Implementation
+from jaxkern.bench import vocoder
 from jaxkern.bench.case import Case, Input, Mode
 
 DTYPES = (jnp.float32, jnp.bfloat16)
@@ -23,20 +25,28 @@ SEPARATE: tuple[Mode, ...] = ("forward", "gradient")
 class Suite:
     """`quick` is small enough for any CPU. So is `cpu`, which stands in for `gpu` there."""
 
-    quick: Callable[[Mode], Case]
+    quick: Callable[[Mode], Case] | None
     gpu: Callable[[], Iterable[Case]]
     cpu: Callable[[], Iterable[Case]]
 
 
-def _snake(b: int, c: int, t: int, channel_axis: int, dtype: DTypeLike, mode: Mode) -> Case:
+def _snake(
+    b: int,
+    c: int,
+    t: int,
+    channel_axis: int,
+    dtype: DTypeLike,
+    mode: Mode,
+    op: Callable[..., Array] = jaxkern.anti_alias_snake,
+) -> Case:
     x = Input((b, t, c) if channel_axis == -1 else (b, c, t), dtype)
     parameter = Input((c,), jnp.float32, scale=0.5)
     return Case(
         f"{list(x.shape)}, channels {'last' if channel_axis == -1 else 'first'}",
-        partial(jaxkern.anti_alias_snake, log_scale=True, channel_axis=channel_axis),
+        partial(op, log_scale=True, channel_axis=channel_axis),
         [x, parameter, parameter],
         mode,
-        traffic=x.bytes * (2 if mode == "forward" else 5),
+        traffic=x.bytes * {"forward": 2, "gradient": 3}.get(mode, 5),
         copy_dtype=dtype,
     )
 
@@ -46,6 +56,29 @@ def _snake_gpu() -> Iterator[Case]:
     modes: tuple[Mode, ...] = (*TRAINING, "jvp")
     for (c, t), axis, mode, dtype in product(stages, (-2, -1), modes, DTYPES):
         yield _snake(32, c, t, axis, dtype, mode)
+    for axis, mode, dtype in product((-2, -1), TRAINING, DTYPES):
+        case = _snake(32, 192, 8192, axis, dtype, mode, _with_lengths)
+        full = Input((32,), jnp.int32, low=8192, high=8193)
+        yield replace(case, label=f"{case.label}, full lengths", inputs=[*case.inputs, full])
+        case = _snake(
+            32,
+            192,
+            8192,
+            axis,
+            dtype,
+            mode,
+            partial(jaxkern.anti_alias_snake, up_ratio=4, down_ratio=4),
+        )
+        yield replace(case, label=f"{case.label}, ratio 4")
+
+
+def _with_lengths(x: Array, alpha: Array, beta: Array, lengths: Array, **options: Any) -> Array:
+    return jaxkern.anti_alias_snake(x, alpha, beta, lengths=lengths, **options)
+
+
+def _plain_snake_table(b: int, c: int, t: int) -> Iterator[Case]:
+    for axis, mode, dtype in product((-2, -1), SEPARATE, DTYPES):
+        yield _snake(b, c, t, axis, dtype, mode, jaxkern.snake)
 
 
 def _snake_cpu() -> Iterator[Case]:
@@ -189,6 +222,11 @@ SUITES = {
     "anti_alias_snake": Suite(
         partial(_snake, 1, 96, 16384, -1, jnp.float32), _snake_gpu, _snake_cpu
     ),
+    "snake": Suite(
+        partial(_snake, 1, 96, 16384, -1, jnp.float32, op=jaxkern.snake),
+        partial(_plain_snake_table, 32, 192, 8192),
+        partial(_plain_snake_table, 1, 96, 16384),
+    ),
     "glu": Suite(
         partial(_glu, 512, 1024, jnp.float32),
         partial(_glu_table, 8192, 14336),
@@ -236,5 +274,10 @@ SUITES = {
         partial(_matmul_shared, 512),
         lambda: [_matmul_shared(side, "forward") for side in (4096, 1024)],
         lambda: [_matmul_shared(512, "forward")],
+    ),
+    "bigvgan": Suite(
+        None,
+        vocoder.gpu_table,
+        lambda: [vocoder.generator(vocoder.SMALL, 1, 64, jnp.float32, "forward")],
     ),
 }

@@ -5,7 +5,7 @@ import sys
 from itertools import groupby
 from pathlib import Path
 
-from jaxkern.bench.report import SPEED_FIGURES, SPEED_WORDS, speed_cells
+from jaxkern.bench.report import SPEED_FIGURES, SPEED_WORDS, model_notes, speed_cells
 from jaxkern.bench.runner import Result
 
 
@@ -18,9 +18,17 @@ def render(path: Path) -> str:
         f"Measured on {record['date']} as {record['timer']}, with {record['versions']}.",
     ]
     rule = ["---"] * len(SPEED_WORDS) + ["--:"] * len(SPEED_FIGURES)
-    for op, results in groupby((Result(**r) for r in record["results"]), lambda r: r.op):
+    measured = [Result(**r) for r in record["results"]]
+    for op, results in groupby(measured, lambda r: r.op):
         rows = [SPEED_WORDS + SPEED_FIGURES, rule, *map(speed_cells, results)]
         lines += ["", f"## {op}", "", *(f"| {' | '.join(row)} |" for row in rows)]
+    if notes := model_notes(measured):
+        lines += [
+            "",
+            "Whole models are timed by the wall clock.",
+            "",
+            *(f"- {note}" for note in notes),
+        ]
     return "\n".join(lines) + "\n"
 
 

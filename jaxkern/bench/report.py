@@ -64,6 +64,16 @@ def speed_cells(r: Result) -> list[str]:
     ]
 
 
+def model_notes(results: Sequence[Result]) -> list[str]:
+    return [
+        f"{r.case}, {r.mode}, {r.dtype}: {r.audio_seconds * 1e6 / r.ours:.0f} × real time "
+        f"(XLA: {r.audio_seconds * 1e6 / r.xla:.0f}), peak memory {r.peak_bytes / 1e6:.0f} MB "
+        f"(XLA: {r.xla_peak_bytes / 1e6:.0f})"
+        for r in results
+        if r.audio_seconds
+    ]
+
+
 def speed_table(op: str, results: Sequence[Result]) -> Table:
     table = _table(op, SPEED_WORDS, [*SPEED_FIGURES, "check"])
     for result in results:

@@ -23,6 +23,7 @@ class Result:
         floor: The time of the case's memory traffic, at the rate of a copy in the same run.
         error: The largest difference from the formula, over the formula's largest value.
         temporary_bytes: What XLA allocates for our program besides its inputs and results.
+        peak_bytes: With its inputs and results.
     """
 
     op: str
@@ -35,10 +36,18 @@ class Result:
     floor: float | None
     error: float
     temporary_bytes: int
+    peak_bytes: int
+    xla_peak_bytes: int
+    audio_seconds: float | None
 
     @property
     def correct(self) -> bool:
-        """Allows for sums in another order and, in 16 bits, for rounding the other way."""
+        """Allows for sums in another order and, in 16 bits, for rounding the other way.
+
+        BigVGAN's rows chain a hundred layers, and on a GPU its convolutions round to TF32.
+        """
+        if self.op == "bigvgan":
+            return self.error <= 0.1
         return self.error <= max(1e-4, 2 * float(jnp.finfo(self.dtype).eps))
 
 
@@ -68,7 +77,9 @@ def _measure(op: str, case: Case, ours: Any, xla: Any, compare: Any) -> Result:
     arrays = jax.tree.leaves((arguments, ours.out_info))
     largest = max(array.size * array.dtype.itemsize for array in arrays)
     probe = Input((largest // jnp.dtype(case.copy_dtype).itemsize,), case.copy_dtype).sample(0)
-    times = median_microseconds([(ours, arguments), (xla, arguments), (_copy, [probe])])
+    times = median_microseconds(
+        [(ours, arguments), (xla, arguments), (_copy, [probe])], wall=case.audio_seconds is not None
+    )
     return Result(
         op=op,
         case=case.label,
@@ -80,7 +91,15 @@ def _measure(op: str, case: Case, ours: Any, xla: Any, compare: Any) -> Result:
         floor=case.traffic and times[2] * case.traffic / (2 * largest),
         error=error,
         temporary_bytes=ours.memory_analysis().temp_size_in_bytes,
+        peak_bytes=_peak_bytes(ours),
+        xla_peak_bytes=_peak_bytes(xla),
+        audio_seconds=case.audio_seconds,
     )
+
+
+def _peak_bytes(program: Any) -> int:
+    memory = program.memory_analysis()
+    return memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
 
 
 @jax.jit

@@ -17,18 +17,28 @@ def on_gpu() -> bool:
     return "cuda" in jax.devices()[0].client.platform_version.lower()
 
 
-def median_microseconds(jobs: Sequence[Job]) -> list[float]:
+def median_microseconds(jobs: Sequence[Job], *, wall: bool = False) -> list[float]:
     """Times compiled functions in interleaved rounds, so that clock drift affects all alike."""
-    sample = _device_times if on_gpu() else _wall_times
+    sample = _device_times if on_gpu() and not wall else _wall_times
     rounds = [[sample(*job) for job in jobs] for _ in range(ROUNDS)]
     return [statistics.median(t for r in rounds for t in r[n]) for n in range(len(jobs))]
 
 
-def _device_times(function: Callable[..., Any], arguments: Sequence[Any]) -> list[float]:
+def kernel_times(function: Callable[..., Any], arguments: Sequence[Any]) -> list[tuple[str, float]]:
+    """The name and microseconds of each kernel of one call, in order."""
+    kernels = _cupti().measure(function, aggregate=False)(*arguments)[1]
+    return [(name, 1e3 * milliseconds) for name, milliseconds in kernels]
+
+
+def _cupti() -> Any:
     from jax.experimental.mosaic.gpu.profiler import Cupti  # slow to import, and needs CUDA
 
-    measure = Cupti(finalize=False).measure(function, iterations=CALLS_PER_ROUND)
-    return [1e3 * milliseconds for milliseconds in measure(*arguments)[1] or [0]]  # or no kernel
+    return Cupti(finalize=False)
+
+
+def _device_times(function: Callable[..., Any], arguments: Sequence[Any]) -> list[float]:
+    times = _cupti().measure(function, iterations=CALLS_PER_ROUND)(*arguments)[1]
+    return [1e3 * milliseconds for milliseconds in times or [0]]  # None if no kernel ran
 
 
 def _wall_times(function: Callable[..., Any], arguments: Sequence[Any]) -> list[float]:

@@ -1,15 +1,37 @@
-"""The low-pass filters around an anti-aliased activation, and resampling by them in plain JAX."""
+"""The low-pass filters around an anti-aliased activation, and resampling by them in plain JAX.
+
+Signals are kept as phases: element t of phase p of r is sample r * t + p. Filtering is then a sum
+of shifted slices, which XLA runs ten times faster than depthwise convolutions.
+"""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxkern._core.arguments import as_count
+from jaxkern._core.types import with_size
 
-def kaiser_sinc_filter(ratio: int = 2) -> np.ndarray:
-    """A sinc of cutoff `0.5 / ratio` under a Kaiser window of half-width `0.6 / ratio`."""
-    taps = 6 * ratio
+
+def kaiser_sinc_filter(ratio: int = 2, taps: int | None = None) -> np.ndarray:
+    """A sinc of cutoff `0.5 / ratio` under a Kaiser window of half-width `0.6 / ratio`.
+
+    Args:
+        ratio: The factor of resampling.
+        taps: The filter's length. None means `6 * ratio`.
+
+    Returns:
+        `[taps]` in float64, summing to 1.
+
+    >>> print(kaiser_sinc_filter()[3:6].round(4))
+    [-0.0577  0.1286  0.4432]
+    """
+    ratio = as_count("ratio", ratio)
+    taps = 6 * ratio if taps is None else as_count("taps", taps)
     # Kaiser's formulas: the attenuation in decibels that this length reaches, then the window.
     decibels = 2.285 * (taps // 2 - 1) * np.pi * 4 * 0.6 / ratio + 7.95
     if decibels > 50:
@@ -21,32 +43,79 @@ def kaiser_sinc_filter(ratio: int = 2) -> np.ndarray:
     return kernel / kernel.sum()
 
 
-def upsample(x: Array, taps: Sequence[float], ratio: int, axis: int) -> list[Array]:
-    """The upsampled signal u as its phases: element t of phase p is u[ratio * t + p]."""
-    centre = (len(taps) - ratio) // 2
-    reach = -(-len(taps) // (2 * ratio))
-    padded = _extend(x, _end(x, 0, axis), _end(x, -1, axis), reach, axis)
-    return [
-        _weighted_sum(
-            [
-                (ratio * tap, _window(padded, reach + (phase + centre - k) // ratio, x, axis))
-                for k, tap in enumerate(taps)
-                if (phase + centre - k) % ratio == 0
+@dataclass(frozen=True, repr=False)
+class Resampler:
+    ratio: int
+    taps: tuple[float, ...]
+
+    @classmethod
+    def checked(cls, name: str, ratio: Any, taps: Any) -> "Resampler":
+        """From the arguments `{name}_ratio` and `{name}_filter`."""
+        ratio = as_count(f"{name}_ratio", ratio)
+        if isinstance(taps, jax.core.Tracer):
+            raise TypeError(
+                f"{name}_filter must be a concrete array, such as a NumPy one; got a traced value"
+            )
+        taps = kaiser_sinc_filter(ratio) if taps is None else np.asarray(taps)
+        if not (jnp.issubdtype(taps.dtype, jnp.floating) or taps.dtype.kind in "iu"):
+            raise TypeError(f"{name}_filter must be real, got dtype {taps.dtype}")
+        if taps.ndim == 0 or taps.shape[:-1] not in ((), (1, 1)):
+            raise ValueError(f"{name}_filter must have shape [K] or [1, 1, K], got {taps.shape}")
+        if taps.size < (least := 2 * ratio if name == "up" else 1):
+            raise ValueError(f"{name}_filter needs at least {least} taps, got {taps.size}")
+        return cls(ratio, tuple(taps.astype(np.float64).ravel().tolist()))
+
+    def __repr__(self) -> str:
+        return f"Resampler(ratio={self.ratio}, {len(self.taps)} taps)"
+
+    @property
+    def _reach(self) -> int:
+        return -(-len(self.taps) // (2 * self.ratio))
+
+    def upsample(self, x: Array, axis: int) -> list[Array]:
+        centre = (len(self.taps) - self.ratio) // 2
+        padded = _extend(x, _end(x, 0, axis), self._reach, _end(x, -1, axis), self._reach, axis)
+        return [
+            _weighted_sum(
+                [
+                    (self.ratio * tap, _window(padded, self._reach + shift // self.ratio, x, axis))
+                    for k, tap in enumerate(self.taps)
+                    if (shift := phase + centre - k) % self.ratio == 0
+                ]
+            )
+            for phase in range(self.ratio)
+        ]
+
+    def downsample(self, phases: Sequence[Array], axis: int) -> Array:
+        first, last = _end(phases[0], 0, axis), _end(phases[-1], -1, axis)
+        if len(phases) != self.ratio:
+            signal = lax.collapse(jnp.stack(phases, axis), axis - 1, axis + 1 or None)
+            signal = _extend(signal, first, 0, last, -signal.shape[axis] % self.ratio, axis)
+            phases = [
+                lax.slice_in_dim(signal, p, None, self.ratio, axis) for p in range(self.ratio)
             ]
+        padded = [_extend(phase, first, self._reach, last, self._reach, axis) for phase in phases]
+        places = (divmod(k - (len(self.taps) - 1) // 2, self.ratio) for k in range(len(self.taps)))
+        windows = [_window(padded[p], self._reach + shift, phases[0], axis) for shift, p in places]
+        return _weighted_sum(list(zip(self.taps, windows, strict=True)))
+
+
+def is_before(lengths: Array, x: Array, axis: int) -> Array:
+    """Whether each time step of `x` is before its row's length, which has size 1 on that axis."""
+    return (
+        lax.broadcasted_iota(
+            lengths.dtype, with_size([1] * x.ndim, axis, x.shape[axis]), x.ndim + axis
         )
-        for phase in range(ratio)
-    ]
+        < lengths
+    )
 
 
-def downsample(phases: Sequence[Array], taps: Sequence[float], axis: int) -> Array:
-    """Filters the signal that `phases` interleave to, and keeps one sample in `len(phases)`."""
-    ratio, centre = len(phases), (len(taps) - 1) // 2
-    reach = -(-len(taps) // (2 * ratio))
-    first, last = _end(phases[0], 0, axis), _end(phases[-1], -1, axis)
-    padded = [_extend(phase, first, last, reach, axis) for phase in phases]
-    places = (divmod(k - centre, ratio) for k in range(len(taps)))
-    windows = [_window(padded[phase], reach + shift, phases[0], axis) for shift, phase in places]
-    return _weighted_sum(list(zip(taps, windows, strict=True)))
+def hold_last(phases: Sequence[Array], lengths: Array, axis: int) -> list[Array]:
+    """Replaces what follows each row's length with its last sample, or zeros if it has none."""
+    inside = is_before(lengths, phases[0], axis)
+    is_last = inside & ~is_before(lengths - 1, phases[0], axis)
+    last = jnp.where(is_last, phases[-1], 0).sum(axis, keepdims=True)
+    return [jnp.where(inside, phase, last) for phase in phases]
 
 
 def _end(x: Array, index: int, axis: int) -> Array:
@@ -54,8 +123,10 @@ def _end(x: Array, index: int, axis: int) -> Array:
     return lax.slice_in_dim(x, start, start + 1, axis=axis)
 
 
-def _extend(x: Array, first: Array, last: Array, count: int, axis: int) -> Array:
-    return jnp.concatenate([jnp.repeat(first, count, axis), x, jnp.repeat(last, count, axis)], axis)
+def _extend(x: Array, first: Array, before: int, last: Array, after: int, axis: int) -> Array:
+    return jnp.concatenate(
+        [jnp.repeat(first, before, axis), x, jnp.repeat(last, after, axis)], axis
+    )
 
 
 def _window(padded: Array, start: int, like: Array, axis: int) -> Array:

@@ -1,4 +1,4 @@
-"""The Snake activation between an upsampling and a downsampling filter."""
+"""The Snake activation, plain and between an upsampling and a downsampling filter."""
 
 from typing import Any
 
@@ -8,14 +8,12 @@ from jax import Array, lax
 from jax.core import ShapedArray
 from jax.typing import ArrayLike
 
-from jaxkern._core.arguments import as_axis, as_flag, as_float
+from jaxkern._core.arguments import as_axis, as_flag, as_float, as_integers
 from jaxkern._core.custom_call import CustomCall
 from jaxkern._core.derivatives import Mask, nonlinear
 from jaxkern._core.primitive import Implementation
 from jaxkern._core.types import arithmetic_dtype, spread_over_rows, unless_kernel_float, with_size
-from jaxkern.ops.resampling import downsample, kaiser_sinc_filter, upsample
-
-_TAPS = tuple(kaiser_sinc_filter().tolist())
+from jaxkern.ops.resampling import Resampler, hold_last, is_before
 
 
 def anti_alias_snake(
@@ -25,23 +23,29 @@ def anti_alias_snake(
     *,
     log_scale: bool = False,
     channel_axis: int = -1,
+    lengths: ArrayLike | None = None,
+    up_ratio: int = 2,
+    down_ratio: int = 2,
+    up_filter: ArrayLike | None = None,
+    down_filter: ArrayLike | None = None,
     implementation: Implementation = None,
 ) -> Array:
-    """BigVGAN's `Activation1d`: upsample by 2, apply Snake, downsample by 2.
+    """BigVGAN's `Activation1d`: upsample, apply `snake`, downsample.
 
-    Snake is `u + sin(alpha * u)**2 / (beta + 1e-9)`. Both filters are 12-tap Kaiser-windowed
-    sincs, and each repeats the end samples of its own input.
+    Each filter repeats the end samples of its own input.
 
     Args:
         x: `[..., T, C]`, or `[..., C, T]` with `channel_axis=-2`.
-        alpha: The frequency of each channel, `[C]`, or a scalar for all.
-        beta: The inverse magnitude, likewise. None means `alpha`.
-        log_scale: Whether `alpha` and `beta` are logarithms.
+        alpha, beta, log_scale: As for `snake`.
         channel_axis: One of the last two axes. The other is time.
+        lengths: Integers of shape `x.shape[:-2]`. Each row gives what its first `length` samples
+            would give alone, then zeros.
+        up_ratio, down_ratio: The factors of resampling.
+        up_filter, down_filter: Concrete 1-D arrays. None means `kaiser_sinc_filter(ratio)`.
         implementation: "ffi" for the kernel, "xla" for plain JAX, None for the kernel if any.
 
     Returns:
-        An array of `x`'s shape and dtype.
+        An array of `x`'s dtype, with `ceil(T * up_ratio / down_ratio)` time steps.
 
     >>> x = jnp.full((1, 4, 2), jnp.pi / 2)
     >>> y = anti_alias_snake(x, jnp.array([1.0, 2.0]))
@@ -57,51 +61,158 @@ def anti_alias_snake(
             f"channel_axis must be one of the last two axes of x, got {channel_axis} for {x.shape}"
         )
     time = -3 - channels
-    alpha = _per_row("alpha", alpha, x, channels, time)
-    beta = alpha if beta is None else _per_row("beta", beta, x, channels, time)
+    up, down = (
+        Resampler.checked("up", up_ratio, up_filter),
+        Resampler.checked("down", down_ratio, down_filter),
+    )
+    too_large = any(r.ratio > 8 or len(r.taps) > 64 for r in (up, down))
     (y,) = _anti_alias_snake(
         x,
-        alpha,
-        beta,
+        *_parameters(x, alpha, beta, channels, time),
+        *([] if lengths is None else [_row_lengths(lengths, x, time)]),
+        axis=time,
+        log_scale=as_flag("log_scale", log_scale),
+        up=up,
+        down=down,
+        implementation=implementation,
+        uncovered="ratios over 8 or filters over 64 taps"
+        if too_large
+        else unless_kernel_float(x.dtype),
+    )
+    return y
+
+
+def snake(
+    x: ArrayLike,
+    alpha: ArrayLike,
+    beta: ArrayLike | None = None,
+    *,
+    log_scale: bool = False,
+    channel_axis: int = -1,
+    implementation: Implementation = None,
+) -> Array:
+    """`x + sin(alpha * x)**2 / (beta + 1e-9)`, with parameters for each channel.
+
+    Args:
+        x: An array with `C` channels on `channel_axis`.
+        alpha: The frequency of each channel, `[C]`, or a scalar for all.
+        beta: The inverse magnitude, likewise. None means `alpha`.
+        log_scale: Whether `alpha` and `beta` are logarithms.
+        channel_axis: Any axis of `x`.
+        implementation: "ffi" for the kernel, "xla" for plain JAX, None for the kernel if any.
+
+    Returns:
+        An array of `x`'s shape and dtype.
+
+    >>> print(f"{snake(jnp.array([jnp.pi / 2]), 1.0, 0.5)[0]:.3f}")
+    3.571
+    """
+    x = as_float("x", x)
+    channels = as_axis("channel_axis", channel_axis, x.ndim)
+    signal = x[None] if x.ndim == 1 else x
+    time = -2 if channels == -1 else -1  # the axis that the kernel sums gradients over
+    (y,) = _snake(
+        signal,
+        *_parameters(signal, alpha, beta, channels, time),
         axis=time,
         log_scale=as_flag("log_scale", log_scale),
         implementation=implementation,
         uncovered=unless_kernel_float(x.dtype),
     )
-    return y
+    return y.reshape(x.shape)
 
 
-def _per_row(name: str, parameter: ArrayLike, x: Array, channels: int, time: int) -> Array:
-    parameter = as_float(name, parameter).astype(arithmetic_dtype(x.dtype))
-    if parameter.shape not in ((), (x.shape[channels],)):
+def _parameters(
+    x: Array, alpha: ArrayLike, beta: ArrayLike | None, channels: int, time: int
+) -> list[Array]:
+    def per_row(name: str, value: ArrayLike) -> Array:
+        value = as_float(name, value).astype(arithmetic_dtype(x.dtype))
+        if value.shape not in ((), (x.shape[channels],)):
+            raise ValueError(
+                f"{name} must have shape ({x.shape[channels]},), a value for each channel on axis "
+                f"{channels} of x; got {value.shape}"
+            )
+        return spread_over_rows(jnp.expand_dims(value, range(channels + 1, 0)), x, time)
+
+    alphas = per_row("alpha", alpha)
+    return [alphas, alphas if beta is None else per_row("beta", beta)]
+
+
+def _row_lengths(lengths: ArrayLike, x: Array, time: int) -> Array:
+    lengths = as_integers("lengths", lengths)
+    if lengths.shape != x.shape[:-2]:
         raise ValueError(
-            f"{name} must have shape ({x.shape[channels]},), a value for each channel on axis "
-            f"{channels} of x {x.shape}; got {parameter.shape}"
+            f"lengths must have shape {x.shape[:-2]} for x {x.shape}, got {lengths.shape}"
         )
-    if parameter.ndim:
-        parameter = jnp.expand_dims(parameter, range(channels + 1, 0))
-    return spread_over_rows(parameter, x, time)
+    if lengths.dtype != np.int32:
+        lengths = lengths.clip(0, 2**31 - 1).astype(np.int32)
+    return spread_over_rows(lengths[..., None, None], x, time)
 
 
-def _formula(x: Array, alpha: Array, beta: Array, *, axis: int, log_scale: bool) -> list[Array]:
-    """The polyphase form, as shifted slices: ten times faster than depthwise convolutions."""
-    if x.shape[axis] == 0:
-        return [x]
+def _activate(u: Array, alpha: Array, beta: Array, log_scale: bool) -> Array:
     if log_scale:
         alpha, beta = jnp.exp(alpha), jnp.exp(beta)
-    magnitude = 1 / (beta + 1e-9)
-    phases = upsample(x.astype(alpha.dtype), _TAPS, 2, axis)
-    phases = [u + magnitude * jnp.sin(alpha * u) ** 2 for u in phases]
+    return u + 1 / (beta + 1e-9) * jnp.sin(alpha * u) ** 2
+
+
+def _snake_formula(
+    x: Array, alpha: Array, beta: Array, *, axis: int, log_scale: bool
+) -> list[Array]:
+    return [_activate(x.astype(alpha.dtype), alpha, beta, log_scale).astype(x.dtype)]
+
+
+def _anti_alias_formula(
+    x: Array,
+    alpha: Array,
+    beta: Array,
+    lengths: Array | None = None,
+    *,
+    axis: int,
+    log_scale: bool,
+    up: Resampler,
+    down: Resampler,
+) -> list[Array]:
+    if x.shape[axis] == 0:
+        return [x]
+    signal = x.astype(alpha.dtype)
+    if lengths is not None:
+        lengths = lengths.clip(0, x.shape[axis])
+        (signal,) = hold_last([signal], lengths, axis)
+    phases = [_activate(u, alpha, beta, log_scale) for u in up.upsample(signal, axis)]
+    if lengths is not None:
+        phases = hold_last(phases, lengths, axis)
     # XLA's CPU backend would otherwise recompute the activation for every tap.
     phases = lax.platform_dependent(phases, cpu=lax.optimization_barrier, default=lambda v: v)
-    return [downsample(phases, _TAPS, axis).astype(x.dtype)]
+    y = down.downsample(phases, axis)
+    if lengths is not None:
+        y = jnp.where(is_before(_output_length(lengths, up, down), y, axis), y, 0)
+    return [y.astype(x.dtype)]
 
 
-def _plan(*_: ShapedArray, axis: int, log_scale: bool) -> CustomCall:
-    taps = np.array(_TAPS, np.float32)
-    return CustomCall(
-        {"axis": axis, "log_scale": log_scale, "up_filter": taps, "down_filter": taps}, axis
-    )
+def _output_length(length: Any, up: Resampler, down: Resampler) -> Any:
+    return length if up.ratio == down.ratio else -(-length * up.ratio // down.ratio)
+
+
+def _anti_alias_results(
+    x: ShapedArray, *_: Any, axis: int, up: Resampler, down: Resampler, **__: Any
+) -> list[ShapedArray]:
+    shape = with_size(x.shape, axis, _output_length(x.shape[axis], up, down))
+    return [x.update(shape=shape, weak_type=False)]
+
+
+def _anti_alias_plan(
+    *operands: ShapedArray, axis: int, log_scale: bool, up: Resampler, down: Resampler
+) -> CustomCall:
+    attributes = {
+        "axis": axis,
+        "log_scale": log_scale,
+        "has_lengths": len(operands) == 4,
+        "up_ratio": up.ratio,
+        "down_ratio": down.ratio,
+        "up_filter": np.array(up.taps, np.float32),
+        "down_filter": np.array(down.taps, np.float32),
+    }
+    return CustomCall(attributes, axis)
 
 
 def _partial_sums(x: ShapedArray, *_: Any, live: Mask, axis: int, **__: Any) -> list[ShapedArray]:
@@ -112,8 +223,15 @@ def _partial_sums(x: ShapedArray, *_: Any, live: Mask, axis: int, **__: Any) -> 
 
 _anti_alias_snake = nonlinear(
     "anti_alias_snake",
-    formula=_formula,
+    formula=_anti_alias_formula,
+    results=_anti_alias_results,
+    plan=_anti_alias_plan,
+    cotangent_workspaces=_partial_sums,
+)
+_snake = nonlinear(
+    "snake",
+    formula=_snake_formula,
     results=lambda x, *_, **__: [x.update(weak_type=False)],
-    plan=_plan,
+    plan=lambda *_, **params: CustomCall(params, params["axis"]),
     cotangent_workspaces=_partial_sums,
 )

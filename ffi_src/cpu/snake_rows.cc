@@ -1,0 +1,103 @@
+#include "cpu/snake_rows.h"
+
+#include "cpu/parallel.h"
+
+namespace jaxkern {
+
+RowTask::RowTask(const SnakeArgs& args, int64_t first_row, int size, int64_t stretch)
+    : stretch(stretch),
+      length(args.length_of(first_row)),
+      args_(args),
+      first_row_(first_row),
+      size_(size) {}
+
+SnakeCoefficients<Lanes> RowTask::coefficients() const {
+  SnakeCoefficients<Lanes> k{};
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const auto one = dispatch_pass(
+        args_.pass, [&]<Pass kPass>() { return load_coefficients<kPass>(args_, row(lane)); });
+    k.alpha[lane] = one.alpha, k.inverse_beta[lane] = one.inverse_beta;
+    k.by_alpha[lane] = one.by_alpha, k.by_beta[lane] = one.by_beta;
+  }
+  return k;
+}
+
+template <class F>
+void RowTask::for_each(int64_t signal_length, int64_t time, int steps, int lanes, F f) const {
+  const int64_t inner = args_.rows.inner;
+  const auto start = [&](int lane) {
+    return (row(lane) / inner * signal_length + time) * inner + row(lane) % inner;
+  };
+  vectorised([&] {
+    if (const int64_t first = start(0);
+        size_ == kLanes && start(kLanes - 1) - first == kLanes - 1) {
+      for (int step = 0; step < steps; ++step) {
+        for (int lane = 0; lane < kLanes; ++lane) f(step, lane, first + step * inner + lane);
+      }
+      return;
+    }
+    for (int lane = 0; lane < lanes; ++lane) {
+      const int64_t first = start(lane);
+      for (int step = 0; step < steps; ++step) f(step, lane, first + step * inner);
+    }
+  });
+}
+
+void RowTask::load(LaneBuffer* to, const void* signal, int64_t signal_length, int64_t time,
+                   int steps) const {
+  if (!signal) return void(std::fill_n(to, steps, LaneBuffer{}));
+  dispatch_float(args_.dtype, [&]<class T>() {
+    for_each(signal_length, time, steps, kLanes,
+             [to, from = static_cast<const T*>(signal)](int step, int lane, int64_t at) {
+               to[step].lane[lane] = float(from[at]);
+             });
+  });
+}
+
+void RowTask::store(const LaneBuffer* from, int64_t signal_length, int64_t time, int steps) const {
+  if (!args_.out) return;
+  dispatch_float(args_.dtype, [&]<class T>() {
+    for_each(signal_length, time, steps, size_,
+             [from, to = static_cast<T*>(args_.out)](int step, int lane, int64_t at) {
+               to[at] = T(from[step].lane[lane]);
+             });
+  });
+}
+
+void RowTask::store_sums(const ParameterSums<Lanes>& sums) const {
+  for (int lane = 0; args_.partial_sums && lane < size_; ++lane) {
+    args_.partial_sums[row(lane) * args_.slots + stretch] = {sums.alpha[lane], sums.beta[lane]};
+  }
+}
+
+void for_each_task(const ThreadPool& pool, const SnakeArgs& args, int span, int cost,
+                   const std::function<void(const RowTask&)>& run) {
+  const int64_t rows = args.rows.outer * args.rows.inner, groups = ceil_div(rows, kLanes);
+  const int64_t stretches = ceil_div(args.rows.length, span);
+  parallel_for(pool, groups * stretches, 500 + cost * std::min<int64_t>(args.rows.length, span),
+               [&](int64_t task) {
+                 // Consecutive tasks are neighbours in memory.
+                 const bool along_time = args.rows.inner == 1;
+                 const int64_t group = along_time ? task / stretches : task % groups;
+                 const int64_t stretch = along_time ? task % stretches : task / groups;
+                 const int64_t end = std::min(rows, (group + 1) * kLanes);
+                 for (int64_t first = group * kLanes, next; first < end; first = next) {
+                   for (next = first + 1;
+                        next < end && args.length_of(next) == args.length_of(first);)
+                     ++next;
+                   run(RowTask(args, first, next - first, stretch));
+                 }
+               });
+
+  if (!args.partial_sums) return;
+  parallel_for(pool, rows, 50 + 4 * stretches, [&](int64_t row) {
+    ParameterSums<double> total{};
+    for (int64_t stretch = 0; stretch < stretches; ++stretch) {
+      total.alpha += args.partial_sums[row * args.slots + stretch].alpha;
+      total.beta += args.partial_sums[row * args.slots + stretch].beta;
+    }
+    store_parameter_cotangents(args, row, {float(total.alpha), float(total.beta)});
+  });
+}
+
+}  // namespace jaxkern

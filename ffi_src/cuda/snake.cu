@@ -1,0 +1,104 @@
+// The plain Snake, its tangent and its cotangent. Memory bounds them.
+//
+// A thread takes a column of vectors down a stretch of time, so it loads its parameters once. A
+// vector is four channels or, in channels-first data, four time steps; or one element if
+// misaligned.
+#include "common/divisor.h"
+#include "cuda/snake_sums.cuh"
+#include "cuda/vector.cuh"
+
+namespace jaxkern {
+namespace {
+
+constexpr int kThreads = kMaxSummingThreads;
+constexpr int kMaxColumns = 32;
+constexpr int kBatch = 4, kStepsPerThread = 4 * kBatch;  // a batch of loads is in flight together
+static_assert(kThreads / kMaxColumns * kStepsPerThread * sizeof(Float16) >=
+              SnakeArgs::kBytesPerSlot);
+
+// The signal as [outer, steps, columns] vectors. A block is [z, y × kStepsPerThread, x] of them.
+struct Columns {
+  int64_t steps, columns;
+  Divisor<uint32_t> slices, stretches;
+};
+
+// kRows is the number of rows in a vector: kWidth, or 1.
+template <Pass kPass, class T, int kWidth, int kRows>
+__global__ void __launch_bounds__(kThreads)
+    snake_kernel(const __grid_constant__ SnakeArgs args, const __grid_constant__ Columns shape) {
+  using Elements = Vector<T, kWidth>;
+  const auto [rest, slice] = shape.slices.divide(blockIdx.x);
+  const auto [group, stretch] = shape.stretches.divide(rest);
+  const int64_t entry = int64_t{group} * blockDim.z + threadIdx.z,
+                column = int64_t{slice} * blockDim.x + threadIdx.x;
+  const bool has_row = entry < args.rows.outer && column < shape.columns;
+  const int64_t row = has_row ? (entry * shape.columns + column) * kRows : 0;
+  const int64_t first = int64_t{stretch} * blockDim.y * kStepsPerThread + threadIdx.y;
+  const int left =
+      has_row ? std::min<int64_t>(shape.steps - first, blockDim.y * kStepsPerThread) : 0;
+  const int64_t stride = blockDim.y * shape.columns * kWidth;
+
+  SnakeActivation<kPass, T, float> activations[kRows];
+#pragma unroll
+  for (int r = 0; r < kRows; ++r) activations[r].k = load_coefficients<kPass>(args, row + r);
+
+  int64_t at = ((entry * shape.steps + first) * shape.columns + column) * kWidth;
+#pragma unroll 1
+  for (int step = 0; step < left; step += kBatch * blockDim.y, at += kBatch * stride) {
+    Elements x[kBatch], seed[kBatch] = {};
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (step + i * int(blockDim.y) >= left) continue;
+      x[i] = Elements::load(static_cast<const T*>(args.x) + at + i * stride);
+      if (kPass != Pass::kForward && args.seed)
+        seed[i] = Elements::load(static_cast<const T*>(args.seed) + at + i * stride);
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (step + i * int(blockDim.y) >= left) continue;
+#pragma unroll
+      for (int j = 0; j < kWidth; ++j)
+        x[i][j] = T(activations[j % kRows](float(x[i][j]), float(seed[i][j])));
+      if (args.out) x[i].store(static_cast<T*>(args.out) + at + i * stride);
+    }
+  }
+
+#pragma unroll
+  for (int r = 0; r < kRows; ++r) {
+    if (kPass != Pass::kCotangent || !args.partial_sums) break;
+    if (r > 0) __syncthreads();
+    store_block_sums(args, has_row, row + r, stretch, shape.stretches.value(), activations[r].sums);
+  }
+}
+
+template <Pass kPass, class T, int kWidth, int kRows>
+void launch_columns(cudaStream_t stream, const SnakeArgs& args) {
+  const int64_t steps = args.rows.length * kRows / kWidth, columns = args.rows.inner / kRows;
+  const int64_t slices = ceil_div(columns, kMaxColumns);
+  const int x = ceil_div(columns, slices),
+            y = std::clamp<int64_t>(ceil_div(steps, kBatch), 1, kThreads / x);
+  const int z = std::min(kThreads / (x * y), 64);  // blockDim.z's limit
+  const int64_t stretches = std::max<int64_t>(ceil_div(steps, y * kStepsPerThread), 1);
+  launch(snake_kernel<kPass, T, kWidth, kRows>,
+         {ceil_div(args.rows.outer, z) * stretches * slices, dim3(x, y, z)}, stream, args,
+         Columns{steps, columns, Divisor<uint32_t>(slices), Divisor<uint32_t>(stretches)});
+  finish_parameter_cotangents(stream, args, stretches);
+}
+
+}  // namespace
+
+void snake(Executor stream, const SnakeArgs& args) {
+  if (args.rows.outer * args.rows.inner == 0) return;
+  dispatch_pass(args.pass, [&]<Pass kPass>() {
+    dispatch_float(args.dtype, [&]<class T>() {
+      const bool along_time = args.rows.inner == 1;
+      const int64_t run = along_time ? args.rows.length : args.rows.inner;
+      if (widest_unit(args.x, args.seed, args.out, run * sizeof(T)) < 4 * sizeof(T)) {
+        return launch_columns<kPass, T, 1, 1>(stream, args);
+      }
+      (along_time ? launch_columns<kPass, T, 4, 1> : launch_columns<kPass, T, 4, 4>)(stream, args);
+    });
+  });
+}
+
+}  // namespace jaxkern

@@ -1,0 +1,32 @@
+#include "cuda/snake_sums.cuh"
+
+namespace jaxkern {
+namespace {
+
+constexpr int kRowsPerBlock = 4;
+
+// A warp adds up one row's partial sums.
+__global__ void finish_kernel(const __grid_constant__ SnakeArgs args, unsigned stretches) {
+  const int64_t row = int64_t{blockIdx.x} * kRowsPerBlock + threadIdx.y;
+  if (row >= args.rows.outer * args.rows.inner) return;
+  ParameterSums<float> sums{};
+  for (unsigned slot = threadIdx.x; slot < stretches; slot += kWarp) {
+    sums.alpha += args.partial_sums[row * args.slots + slot].alpha;
+    sums.beta += args.partial_sums[row * args.slots + slot].beta;
+  }
+  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+    sums.alpha += __shfl_xor_sync(kWholeWarp, sums.alpha, distance);
+    sums.beta += __shfl_xor_sync(kWholeWarp, sums.beta, distance);
+  }
+  if (threadIdx.x == 0) store_parameter_cotangents(args, row, sums);
+}
+
+}  // namespace
+
+void finish_parameter_cotangents(cudaStream_t stream, const SnakeArgs& args, unsigned stretches) {
+  if (!args.partial_sums || stretches == 1) return;
+  const int64_t blocks = ceil_div(args.rows.outer * args.rows.inner, kRowsPerBlock);
+  launch(finish_kernel, {blocks, dim3(kWarp, kRowsPerBlock)}, stream, args, stretches);
+}
+
+}  // namespace jaxkern

@@ -1,0 +1,36 @@
+// How the Snake kernels add up the parameters' cotangents, always in the same order: first within a
+// block, whose threads along y share a row, and then over the row's blocks.
+#pragma once
+
+#include "common/snake_activation.h"
+#include "cuda/launch.cuh"
+
+namespace jaxkern {
+
+inline constexpr unsigned kSumRadix = 16, kMaxSummingThreads = kSumRadix * kSumRadix;
+
+// Every thread of the block calls this. The block is number `stretch` of its rows' `stretches`.
+__device__ __forceinline__ void store_block_sums(const SnakeArgs& args, bool has_row, int64_t row,
+                                                 unsigned stretch, unsigned stretches,
+                                                 ParameterSums<float> sums) {
+  __shared__ ParameterSums<float> all[kMaxSummingThreads];
+  const unsigned thread = threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z);
+#pragma unroll
+  for (unsigned stride = 1; stride <= kSumRadix && stride < blockDim.y; stride *= kSumRadix) {
+    if (threadIdx.y % stride == 0) all[thread] = sums;
+    __syncthreads();
+    if (threadIdx.y % (stride * kSumRadix) != 0) continue;
+    for (unsigned y = stride; y < min(stride * kSumRadix, blockDim.y - threadIdx.y); y += stride) {
+      sums.alpha += all[thread + y * blockDim.x].alpha;
+      sums.beta += all[thread + y * blockDim.x].beta;
+    }
+  }
+  if (!has_row || threadIdx.y != 0) return;
+  if (stretches == 1) return store_parameter_cotangents(args, row, sums);
+  args.partial_sums[row * args.slots + stretch] = sums;
+}
+
+// Launches the sum over blocks, if there is one to do.
+void finish_parameter_cotangents(cudaStream_t, const SnakeArgs&, unsigned stretches);
+
+}  // namespace jaxkern

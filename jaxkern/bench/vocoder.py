@@ -1,0 +1,143 @@
+"""BigVGAN's cases, with random weights. `python -m jaxkern.bench.vocoder` profiles it on a GPU."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import accumulate
+from operator import mul
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxkern import anti_alias_snake
+from jaxkern._core.primitive import Implementation
+from jaxkern.bench.case import Case, Input, Mode
+from jaxkern.bench.timer import kernel_times
+from jaxkern.models.bigvgan import Generator
+from jaxkern.models.bigvgan.config import Architecture
+from jaxkern.models.bigvgan.generator import parameter_dtype
+
+# bigvgan_v2_24khz_100band_256x, which has 112M parameters.
+LARGE: dict[str, Any] = {
+    "resblock": "1",
+    "upsample_rates": [4, 4, 2, 2, 2, 2],
+    "upsample_kernel_sizes": [8, 8, 4, 4, 4, 4],
+    "upsample_initial_channel": 1536,
+    "resblock_kernel_sizes": [3, 7, 11],
+    "resblock_dilation_sizes": [[1, 3, 5]] * 3,
+    "use_tanh_at_final": False,
+    "use_bias_at_final": False,
+    "activation": "snakebeta",
+    "snake_logscale": True,
+    "num_mels": 100,
+    "sampling_rate": 24000,
+}
+SMALL = {
+    **LARGE,
+    "upsample_initial_channel": 64,
+    "resblock_kernel_sizes": [3],
+    "resblock_dilation_sizes": [[1]],
+}
+ACTIVATIONS_PER_STAGE = 18
+
+
+def generator(
+    config: dict[str, Any], batch: int, frames: int, dtype: DTypeLike, mode: Mode
+) -> Case:
+    shapes = Architecture(config).shapes()
+
+    def function(mel: Array, *params: Array, implementation: Implementation) -> Array:
+        return Generator(config, dict(zip(shapes, params, strict=True)))(
+            mel, implementation=implementation
+        )
+
+    # Scaled so that the wave neither vanishes nor clips.
+    weights = [
+        Input(
+            shape,
+            parameter_dtype(name, dtype),
+            0.4 * math.prod(shape[1:]) ** -0.5 if len(shape) > 1 else 0.02,
+        )
+        for name, shape in shapes.items()
+    ]
+    millions = sum(map(math.prod, shapes.values())) / 1e6
+    return Case(
+        f"{millions:.3g}M generator, batch {batch}, {frames} frames",
+        function,
+        [Input((batch, frames, config["num_mels"]), dtype), *weights],
+        mode,
+        audio_seconds=batch
+        * frames
+        * math.prod(config["upsample_rates"])
+        / config["sampling_rate"],
+    )
+
+
+def activations(frames: int, dtype: DTypeLike) -> Case:
+    """The large generator's activations, each feeding the next in its stage."""
+    lengths = accumulate(LARGE["upsample_rates"], mul)
+    signals = [
+        Input((1, frames * n, LARGE["upsample_initial_channel"] >> i), dtype)
+        for i, n in enumerate(lengths, 1)
+    ]
+    counts = [ACTIVATIONS_PER_STAGE] * (len(signals) - 1) + [ACTIVATIONS_PER_STAGE + 1]
+
+    def function(*arrays: Array, implementation: Implementation) -> Any:
+        results = []
+        for x, alpha, count in zip(arrays, arrays[len(signals) :], counts, strict=False):
+            for _ in range(count):  # a large beta keeps the chain from magnifying its rounding
+                x = anti_alias_snake(
+                    x, alpha, alpha + 4, log_scale=True, implementation=implementation
+                )
+            results.append(x)
+        return results
+
+    return Case(
+        f"its {sum(counts)} activations, {frames} frames",
+        function,
+        [*signals, *(Input(x.shape[-1:], jnp.float32, 0.2) for x in signals)],
+        traffic=sum(2 * x.bytes * count for x, count in zip(signals, counts, strict=True)),
+    )
+
+
+def gpu_table() -> Iterator[Case]:
+    for dtype in (jnp.float32, jnp.bfloat16):
+        yield generator(LARGE, 1, 2048, dtype, "forward")
+        yield activations(2048, dtype)
+    yield generator(LARGE, 4, 256, jnp.float32, "forward + gradient")
+
+
+def profile(dtype: DTypeLike) -> list[dict[str, float]]:
+    """Microseconds by kind of kernel, for each stage. One starts at its first activation."""
+    case = generator(LARGE, 1, 2048, dtype, "forward")
+    arguments = [argument.sample(seed) for seed, argument in enumerate(case.arguments())]
+    stages: list[dict[str, float]] = [defaultdict(float) for _ in LARGE["upsample_rates"]]
+    seen = 0
+    for name, microseconds in kernel_times(case.program("ffi"), arguments):
+        seen += "jaxkern" in name
+        is_convolution = any(word in name for word in ("conv", "gemm", "xmma", "cutlass", "grad"))
+        kind = (
+            "activation"
+            if "jaxkern" in name
+            else "convolution"
+            if is_convolution and "fusion" not in name
+            else "other"
+        )
+        stages[min(max(seen - 1, 0) // ACTIVATIONS_PER_STAGE, len(stages) - 1)][kind] += (
+            microseconds
+        )
+    return stages
+
+
+if __name__ == "__main__":
+    print(jax.devices()[0].device_kind)
+    for precision in ("float32", "bfloat16"):
+        for stage, times in enumerate(profile(precision), 1):
+            print(
+                precision,
+                f"stage {stage}:",
+                ", ".join(f"{kind} {t:.0f} µs" for kind, t in sorted(times.items())),
+            )

@@ -1,0 +1,165 @@
+"""Checkpoint folders: the published ones, and those that `save` writes."""
+
+import json
+import os
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+import safetensors.numpy
+from jax.typing import DTypeLike
+
+from jaxkern.models.bigvgan.config import Activation, Architecture
+from jaxkern.models.bigvgan.generator import Generator, parameter_dtype
+from jaxkern.models.torch_file import Tensor, open_torch_file
+from jaxkern.ops.resampling import kaiser_sinc_filter
+
+_CONFIG, _PUBLISHED, _SAVED = "config.json", "bigvgan_generator.pt", "bigvgan_generator.safetensors"
+_VERSION_KEY, _VERSION = "jaxkern_format", "1"
+
+# What follows a convolution's name in the keys of its magnitude and its direction.
+_WEIGHT_NORMS = [
+    ("weight_g", "weight_v"),
+    ("parametrizations.weight.original0", "parametrizations.weight.original1"),
+]
+
+
+def load(folder: str | os.PathLike[str], *, dtype: DTypeLike = jnp.float32) -> Generator:
+    """Reads `config.json` and the weights beside it, without torch and without running their code.
+
+    Args:
+        folder: Holds `bigvgan_generator.safetensors` from `save`, or else `bigvgan_generator.pt`.
+        dtype: Of the weights and the activations. Alpha and beta stay at least float32.
+    """
+    folder = Path(folder)
+    try:
+        config = json.loads(_checked(folder / _CONFIG).read_bytes())
+        model = Architecture(config)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{folder / _CONFIG}: {error}") from error
+
+    if (path := folder / _SAVED).exists():
+        params = _take_params(_read_safetensors(_checked(path)), model, path)
+    else:
+        with open_torch_file(path := _checked(folder / _PUBLISHED)) as state:
+            is_wrapped = isinstance(state, Mapping) and "generator" in state
+            params = _take_params(state["generator"] if is_wrapped else state, model, path)
+    return Generator(
+        config,
+        {name: jnp.asarray(v.astype(parameter_dtype(name, dtype))) for name, v in params.items()},
+    )
+
+
+def save(generator: Generator, folder: str | os.PathLike[str]) -> None:
+    """Writes `config.json` and `bigvgan_generator.safetensors`, with a published state dict's keys.
+
+    Both are written in full before either replaces an earlier file.
+    """
+    model = Architecture(generator.config)
+    state = {name: np.asarray(jnp.asarray(value)) for name, value in generator.params.items()}
+    shapes = {name: value.shape for name, value in state.items()}
+    if odd := sorted(shapes.items() ^ model.shapes().items()):
+        raise ValueError(f"generator.params disagrees with its config on {odd[0][0]}")
+    for name in [name for name in state if name.endswith(".weight")]:
+        weight = state.pop(name)
+        state[f"{name}_g"] = norm = _norm(weight)
+        state[f"{name}_v"] = np.where(
+            norm == 0, np.ones_like(weight), weight
+        )  # torch divides by its norm
+    state |= dict.fromkeys(
+        _filter_keys(model), kaiser_sinc_filter().astype(np.float32).reshape(1, 1, -1)
+    )
+
+    tensors = {name: np.ascontiguousarray(value) for name, value in state.items()}
+    files = {
+        _SAVED: safetensors.numpy.save(tensors, {"format": "pt", _VERSION_KEY: _VERSION}),
+        _CONFIG: (json.dumps(generator.config, indent=1) + "\n").encode(),
+    }
+    _replace_files(Path(folder), files)
+
+
+def _checked(path: Path) -> Path:
+    with path.open("rb") as file:
+        if file.read(32).startswith(b"version https://git-lfs"):
+            raise ValueError(f"{path} is a Git LFS pointer, not the file; run `git lfs pull` there")
+    return path
+
+
+def _read_safetensors(path: Path) -> dict[str, np.ndarray]:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            version = (file.metadata() or {}).get(_VERSION_KEY, _VERSION)
+            if version != _VERSION:
+                raise ValueError(f"{path} has format version {version}; upgrade jaxkern to read it")
+            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is truncated or damaged: {error}") from error
+
+
+def _take_params(state: Any, model: Architecture, path: Path) -> dict[str, np.ndarray]:
+    """Every entry of `state` must be used: one left over would mean a different model."""
+    if not isinstance(state, Mapping):
+        raise ValueError(f"{path} holds a {type(state).__name__}, not a state dict")
+    remaining = dict(state)
+
+    def take(key: str, shape: tuple[int, ...]) -> np.ndarray:
+        tensor = remaining.pop(key, None)
+        if not isinstance(tensor, Tensor | np.ndarray):
+            raise ValueError(f"{path} has no tensor {key}, which its config calls for")
+        if tensor.shape != shape:
+            raise ValueError(
+                f"{path}: {key} has shape {tensor.shape}, but its config calls for {shape}"
+            )
+        array = np.asarray(tensor)
+        return array if array.dtype == np.float64 else array.astype(np.float32)
+
+    def take_parameter(name: str, shape: tuple[int, ...]) -> np.ndarray:
+        for keys in ([name.removesuffix("weight") + end for end in ends] for ends in _WEIGHT_NORMS):
+            if name.endswith(".weight") and any(key in remaining for key in keys):
+                magnitude, direction = take(keys[0], (shape[0], 1, 1)), take(keys[1], shape)
+                return direction * (magnitude / _norm(direction))
+        return take(name, shape)
+
+    params = {name: take_parameter(name, shape) for name, shape in model.shapes().items()}
+    taps = kaiser_sinc_filter().reshape(1, 1, -1)
+    for key in _filter_keys(model):
+        # The tolerance is that of storing the default in bfloat16.
+        if key in remaining and not np.allclose(take(key, taps.shape), taps, rtol=2**-8):
+            raise ValueError(f"{path}: {key} is not BigVGAN's filter")
+    if remaining:
+        raise ValueError(f"{path} has {next(iter(remaining))}, which its config has no place for")
+    return params
+
+
+def _norm(weight: np.ndarray) -> np.ndarray:
+    norm = np.sqrt(np.square(weight.astype(np.float64)).sum((1, 2), keepdims=True))
+    return norm if weight.dtype == np.float64 else norm.astype(np.float32)
+
+
+def _filter_keys(model: Architecture) -> list[str]:
+    names = [layer.name for layer in model.layers() if isinstance(layer, Activation)]
+    return [
+        f"{name}.{end}"
+        for name in names
+        for end in ("upsample.filter", "downsample.lowpass.filter")
+    ]
+
+
+def _replace_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    drafts = {name: folder / f".{name}.{uuid.uuid4().hex}" for name in files}
+    try:
+        for name, draft in drafts.items():
+            with draft.open("wb") as file:
+                file.write(files[name])
+                file.flush()
+                os.fsync(file.fileno())
+        for name, draft in drafts.items():
+            draft.replace(folder / name)
+    finally:
+        for draft in drafts.values():
+            draft.unlink(missing_ok=True)

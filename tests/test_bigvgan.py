@@ -1,0 +1,274 @@
+"""The generator and its mel front end, against stored output, torch and librosa."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import torch_reference as reference
+from jaxkern.models import bigvgan
+from support import TINY, assert_close, assert_same_bits, implementations, kernels_in, normal
+
+torch = reference.torch
+F = torch.nn.functional
+
+MEL = {"sampling_rate": 8000, "n_fft": 64, "win_size": 64, "hop_size": 4, "fmin": 0, "fmax": None}
+SMALL = {
+    **json.loads((TINY / "config.json").read_text()),
+    **MEL,
+    "num_mels": 8,
+    "upsample_initial_channel": 16,
+    "upsample_rates": [2, 2],
+    "upsample_kernel_sizes": [4, 4],
+    "resblock_kernel_sizes": [3],
+    "resblock_dilation_sizes": [[2]],
+}
+OTHER = {
+    **{key: value for key, value in SMALL.items() if not key.startswith("use_")},
+    "resblock": "2",
+    "activation": "snake",
+    "snake_logscale": False,
+    "upsample_rates": [3, 2],
+    "upsample_kernel_sizes": [6, 4],
+    "resblock_kernel_sizes": [3, 5],
+    "resblock_dilation_sizes": [[1, 2], [3]],
+}
+configs = pytest.mark.parametrize("config", [SMALL, OTHER], ids=["snakebeta-1", "snake-2"])
+
+
+@pytest.fixture(autouse=True)
+def true_float32():
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
+def random_generator(rng, config):
+    generator = bigvgan.init(jax.random.key(0), config)
+    return jax.tree.map(lambda p: np.asarray(p) + normal(rng, p.shape, scale=0.05), generator)
+
+
+def torch_generator(config, params, mel):
+    def act(x, name):
+        parameters = params[f"{name}.act.alpha"], params.get(f"{name}.act.beta")
+        return reference.anti_alias_snake(
+            x, *parameters, log_scale=config["snake_logscale"], channel_axis=1
+        )
+
+    def conv(x, name, dilation=1):
+        return F.conv1d(
+            x,
+            params[f"{name}.weight"],
+            params.get(f"{name}.bias"),
+            padding="same",
+            dilation=dilation,
+        )
+
+    def block(x, name, dilations):
+        for i, d in enumerate(dilations):
+            if config["resblock"] == "2":
+                x = x + conv(act(x, f"{name}.activations.{i}"), f"{name}.convs.{i}", d)
+            else:
+                y = conv(act(x, f"{name}.activations.{2 * i}"), f"{name}.convs1.{i}", d)
+                x = x + conv(act(y, f"{name}.activations.{2 * i + 1}"), f"{name}.convs2.{i}")
+        return x
+
+    x, sizes = conv(mel.mT, "conv_pre"), config["resblock_dilation_sizes"]
+    for i, (r, k) in enumerate(
+        zip(config["upsample_rates"], config["upsample_kernel_sizes"], strict=True)
+    ):
+        x = F.conv_transpose1d(
+            x, params[f"ups.{i}.0.weight"], params[f"ups.{i}.0.bias"], r, (k - r) // 2
+        )
+        x = sum(block(x, f"resblocks.{i * len(sizes) + j}", d) for j, d in enumerate(sizes)) / len(
+            sizes
+        )
+    x = conv(act(x, "activation_post"), "conv_post")[:, 0]
+    return x.tanh() if config.get("use_tanh_at_final", True) else x.clamp(-1, 1)
+
+
+def test_the_tiny_checkpoint_gives_nvidia_s_output():
+    expected, generator = np.load(TINY / "expected.npz"), bigvgan.load(TINY)
+    compiled = jax.jit(lambda g, mel: g(mel)).lower(generator, expected["mel"]).compile()
+    assert kernels_in(compiled) == {"anti_alias_snake"}
+    assert_close(compiled(generator, expected["mel"]), expected["wave"], 1e-4)
+
+
+@configs
+@implementations
+def test_parameter_gradients_match_torch(rng, config, implementation):
+    generator, mel = random_generator(rng, config), normal(rng, (2, 9, 8))
+    params = {name: reference.tensor(p).requires_grad_() for name, p in generator.params.items()}
+    expected = torch_generator(config, params, reference.tensor(mel))
+    expected.square().sum().backward()
+
+    def loss(generator):
+        wave = generator(mel, implementation=implementation)
+        return jnp.sum(wave**2), wave
+
+    gradients, wave = jax.jit(jax.grad(loss, has_aux=True))(generator)
+    assert_close(wave, expected.detach().numpy())
+    assert_close(gradients.params, {name: p.grad.numpy() for name, p in params.items()}, 1e-4)
+
+
+@configs
+def test_each_clip_of_a_padded_batch_equals_that_clip_alone(rng, config):
+    generator, mel, lengths = (
+        random_generator(rng, config),
+        normal(rng, (3, 9, 8)),
+        np.array([4, 9, 0]),
+    )
+    mel[np.arange(9) >= lengths[:, None]] = np.nan
+
+    @jax.jit
+    def run(mel, lengths=None):
+        wave, pull = jax.vjp(lambda g: g(mel, lengths=lengths), generator)
+        return wave, pull(wave)
+
+    (waves, gradients), alone = (
+        run(mel, lengths),
+        [run(mel[i : i + 1, : lengths[i]]) for i in range(2)],
+    )
+    expected = np.zeros(waves.shape)
+    for row, (wave, _) in zip(expected, alone, strict=False):
+        row[: wave.size] = wave[0]
+    assert_close(waves, expected)
+    assert_close(gradients, jax.tree.map(np.add, alone[0][1], alone[1][1]), 1e-4)
+
+
+def test_half_precision_keeps_alpha_and_beta_in_float32():
+    expected, generator = np.load(TINY / "expected.npz"), bigvgan.load(TINY, dtype=jnp.bfloat16)
+    for model in (generator, bigvgan.init(jax.random.key(0), SMALL, dtype=jnp.bfloat16)):
+        for name, p in model.params.items():
+            assert p.dtype == ("float32" if name.endswith(("alpha", "beta")) else "bfloat16")
+    wave = jax.jit(generator.__call__)(expected["mel"])
+    assert wave.dtype == jnp.bfloat16
+    assert_close(wave, expected["wave"], 0.1)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {
+            "sampling_rate": 24000,
+            "n_fft": 1024,
+            "win_size": 1024,
+            "hop_size": 256,
+            "num_mels": 100,
+            "fmin": 0,
+            "fmax": None,
+        },
+        {
+            "sampling_rate": 22050,
+            "n_fft": 512,
+            "win_size": 401,
+            "hop_size": 111,
+            "num_mels": 40,
+            "fmin": 1200,
+            "fmax": 8000,
+        },
+    ],
+)
+def test_mel_spectrogram_matches_librosa_s_filters_over_torch_s_stft(rng, config):
+    filters = pytest.importorskip("librosa.filters")
+    size, width, hop = config["n_fft"], config["win_size"], config["hop_size"]
+    bank = filters.mel(
+        sr=config["sampling_rate"],
+        n_fft=size,
+        n_mels=config["num_mels"],
+        fmin=config["fmin"],
+        fmax=config["fmax"],
+        dtype=float,
+    )
+
+    def theirs(wave):
+        padded = F.pad(wave, [(size - hop) // 2] * 2, mode="reflect")
+        spectrum = torch.stft(
+            padded, size, hop, width, torch.hann_window(width), center=False, return_complex=True
+        )
+        magnitude = (torch.view_as_real(spectrum).square().sum(-1) + 1e-9).sqrt()
+        return (torch.from_numpy(bank) @ magnitude).clamp(min=1e-5).log().mT
+
+    wave = normal(rng, (2, 5000), scale=0.2)
+    mel, pull = jax.vjp(jax.jit(lambda wave: bigvgan.mel_spectrogram(wave, config)), wave)
+    cotangent = normal(rng, mel.shape)
+    expected, _, gradient = reference.derivatives(theirs, [wave], [wave], cotangent)
+    assert_close(mel, expected)
+    assert_close(pull(cotangent), gradient, 1e-4)
+
+
+def mel_loss(rng):
+    wave = np.sin(0.4 * np.arange(256, dtype=np.float32))[None] / 2 + normal(
+        rng, (2, 256), scale=0.01
+    )
+    mel = bigvgan.mel_spectrogram(wave, SMALL)
+    return lambda g, **options: abs(bigvgan.mel_spectrogram(g(mel, **options), SMALL) - mel).mean()
+
+
+def test_fine_tuning_with_optax(rng, tmp_path):
+    optax = pytest.importorskip("optax")
+    loss, optimizer = mel_loss(rng), optax.adam(5e-4)
+
+    def train(steps, implementation):
+        @jax.jit
+        def step(generator, state):
+            value, gradients = jax.value_and_grad(loss)(generator, implementation=implementation)
+            updates, state = optimizer.update(gradients, state)
+            return optax.apply_updates(generator, updates), state, value
+
+        generator, losses = bigvgan.init(jax.random.key(0), SMALL), []
+        state = optimizer.init(generator)
+        for _ in range(steps):
+            generator, state, value = step(generator, state)
+            losses.append(float(value))
+        return generator, losses
+
+    generator, losses = train(50, "ffi")
+    assert losses[-1] < 0.8 * losses[0]
+    np.testing.assert_allclose(losses[:3], train(3, "xla")[1], 1e-4)
+    bigvgan.save(generator, tmp_path)
+    assert_same_bits(bigvgan.load(tmp_path), generator)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:flax")
+def test_fine_tuning_inside_flax_nnx(rng):
+    nnx, optax = pytest.importorskip("flax.nnx"), pytest.importorskip("optax")
+    loss = mel_loss(rng)
+
+    class Vocoder(nnx.Module):
+        def __init__(self, generator):
+            self.generator = nnx.data(jax.tree.map(nnx.Param, generator))
+
+    @nnx.jit
+    def step(model, optimizer):
+        value, gradients = nnx.value_and_grad(lambda model: loss(model.generator))(model)
+        optimizer.update(model, gradients)
+        return value
+
+    model = Vocoder(bigvgan.init(jax.random.key(0), SMALL))
+    optimizer = nnx.Optimizer(model, optax.adam(5e-4), wrt=nnx.Param)
+    losses = [step(model, optimizer) for _ in range(50)]
+    assert losses[-1] < 0.8 * losses[0]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda g: g(np.ones((1, 8, 5))), r"mel must be \[B, frames, 8\], got shape \(1, 8, 5\)"),
+        (lambda g: g(np.ones((1, 5, 8)), lengths=[1, 2]), r"lengths must have shape \(1,\)"),
+        (lambda g: bigvgan.mel_spectrogram(np.ones(30), SMALL), "at least 31 samples"),
+        (lambda g: bigvgan.mel_spectrogram(np.ones(99), {}), "the config has no 'n_fft'"),
+        (
+            lambda g: bigvgan.init(jax.random.key(0), {**SMALL, "upsample_rates": [2]}),
+            "lists of one length",
+        ),
+        (
+            lambda g: bigvgan.init(jax.random.key(0), {**SMALL, "activation": "relu"}),
+            "activation must be one of",
+        ),
+    ],
+)
+def test_bad_arguments(call, message):
+    with pytest.raises(ValueError, match=message):
+        call(bigvgan.init(jax.random.key(0), SMALL))

@@ -1,0 +1,226 @@
+"""Reading published checkpoints, and saving."""
+
+import json
+import os
+import shutil
+import zipfile
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import torch_reference as reference
+from jaxkern.models import bigvgan
+from support import ROOT, TINY, assert_close, assert_same_bits, run_python
+
+torch = reference.torch
+PT, SAVED = "bigvgan_generator.pt", "bigvgan_generator.safetensors"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(TINY, tmp_path / "größe 音", copy_function=shutil.copyfile)
+
+
+@pytest.fixture
+def state():
+    return torch.load(TINY / PT, weights_only=True)["generator"]
+
+
+def folded(state):
+    result = {key: value for key, value in state.items() if not key.endswith(("_g", "_v"))}
+    for name in (key.removesuffix("_g") for key in state if key.endswith("_g")):
+        g, v = state[f"{name}_g"].double(), state[f"{name}_v"].double()
+        result[name] = g * v / v.norm(dim=(1, 2), keepdim=True)
+    return result
+
+
+def parameters(state):
+    return {
+        key: value.double().numpy() for key, value in folded(state).items() if "filter" not in key
+    }
+
+
+def parametrized(state):
+    new = {
+        "weight_g": "parametrizations.weight.original0",
+        "weight_v": "parametrizations.weight.original1",
+    }
+    return {
+        f"{name}.{new.get(end, end)}": v
+        for key, v in state.items()
+        for name, end in [key.rsplit(".", 1)]
+    }
+
+
+def as_views(state):
+    """Parameters that share one storage, at offsets and with strides."""
+    pool = torch.cat([value.transpose(0, -1).flatten() for value in state.values()])
+    pieces = pool.split([value.numel() for value in state.values()])
+    return {
+        key: torch.nn.Parameter(piece.view(value.transpose(0, -1).shape).transpose(0, -1))
+        for (key, value), piece in zip(state.items(), pieces, strict=True)
+    }
+
+
+@pytest.mark.parametrize("spell", [dict, parametrized, folded, as_views])
+@pytest.mark.parametrize("wrapped", [True, False])
+def test_spellings(folder, state, spell, wrapped):
+    torch.save({"generator": spell(state), "steps": 5} if wrapped else spell(state), folder / PT)
+    assert_close(bigvgan.load(folder).params, parameters(state), 1e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_half_precision_storage(folder, state, dtype):
+    state = {key: value.to(dtype) for key, value in state.items()}
+    torch.save(state, folder / PT)
+    assert_close(bigvgan.load(str(folder)).params, parameters(state), 1e-6)
+
+
+def test_loading_does_not_import_torch():
+    code = """
+import sys
+from jaxkern.models import bigvgan
+bigvgan.load(sys.argv[1])
+assert "torch" not in sys.modules
+"""
+    process = run_python("-c", code, TINY)
+    assert process.returncode == 0, process.stderr
+
+
+def test_a_file_cannot_run_code(folder):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(folder / "ran"),)
+
+    torch.save({"generator": Trap()}, folder / PT)
+    with pytest.raises(ValueError, match=r"names \w+\.mkdir, and only plain tensors"):
+        bigvgan.load(folder)
+    assert not (folder / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("offset", "strides", "message"),
+    [
+        (1, (1,), "reaches element 25"),
+        (0, (2,), "reaches element 47"),
+        (23, (-1,), "malformed"),
+        (0, (), "not a readable"),
+    ],
+)
+def test_a_view_outside_its_storage(folder, state, offset, strides, message):
+    rebuild, (storage, *_) = state["conv_pre.bias"].clone().__reduce_ex__(2)
+
+    class View:
+        def __reduce__(self):
+            return rebuild, (storage, offset, (24,), strides, False, {})
+
+    torch.save({**state, "conv_pre.bias": View()}, folder / PT)
+    with pytest.raises(ValueError, match=message):
+        bigvgan.load(folder)
+
+
+def test_a_storage_that_is_too_short(folder):
+    with zipfile.ZipFile(TINY / PT) as source, zipfile.ZipFile(folder / PT, "w") as target:
+        for name in source.namelist():
+            target.writestr(name, source.read(name)[: -4 if name.endswith("data/0") else None])
+    with pytest.raises(ValueError, match="data/0 does not hold the"):
+        bigvgan.load(folder)
+
+
+@pytest.mark.parametrize("name", [PT, SAVED, "config.json"])
+@pytest.mark.parametrize("damage", ["truncated", "Git LFS pointer"])
+def test_damaged_files_are_named(folder, name, damage):
+    if name == SAVED:
+        bigvgan.save(bigvgan.load(folder), folder)
+    pointer = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
+    (folder / name).write_bytes(
+        (folder / name).read_bytes()[:-300] if damage == "truncated" else pointer
+    )
+    cause = "" if (name, damage) == ("config.json", "truncated") else damage
+    with pytest.raises(ValueError, match=f"{name}.*{cause}"):
+        bigvgan.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"ups.1.0.bias": None}, "has no tensor ups.1.0.bias"),
+        ({"conv_pre.weight_g": None}, "has no tensor conv_pre.weight_g"),
+        (
+            {"conv_pre.bias": torch.ones(5)},
+            r"conv_pre.bias has shape \(5,\), but its config calls for \(24,\)",
+        ),
+        (
+            {"conv_post.bias": torch.ones(1)},
+            "has conv_post.bias, which its config has no place for",
+        ),
+        ({"activation_post.upsample.filter": torch.ones(1, 1, 12)}, "is not BigVGAN's filter"),
+    ],
+)
+def test_weights_that_disagree_with_the_config(folder, state, changes, message):
+    torch.save({key: v for key, v in {**state, **changes}.items() if v is not None}, folder / PT)
+    with pytest.raises(ValueError, match=message):
+        bigvgan.load(folder)
+
+
+def test_a_missing_file_is_named(folder):
+    (folder / PT).unlink()
+    with pytest.raises(FileNotFoundError, match=PT):
+        bigvgan.load(folder)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_save_round_trips_and_gives_torch_the_published_keys(folder, state, dtype):
+    generator = jax.tree.map(lambda p: 2 * p, bigvgan.load(folder, dtype=dtype))
+    generator.params["conv_pre.weight"] = generator.params["conv_pre.weight"].at[3].set(0)
+    bigvgan.save(generator, folder)
+    loaded = bigvgan.load(folder, dtype=dtype)
+    assert loaded.config == generator.config
+    assert_same_bits(loaded, generator)
+    saved = pytest.importorskip("safetensors.torch").load_file(folder / SAVED)
+    assert {k: v.shape for k, v in saved.items()} == {k: v.shape for k, v in state.items()}
+    assert_close(parameters(saved), generator.params, 1e-6)
+
+
+def test_format_1_still_opens():
+    """The stored folder is a generator whose parameter number n counts up from n in eighths."""
+    params = bigvgan.load(ROOT / "tests/data/format_1").params
+    assert len(params) == 12
+    for n, name in enumerate(sorted(params)):
+        assert_same_bits(params[name].ravel(), np.float32(n + np.arange(params[name].size) / 8))
+
+
+def test_a_later_format_is_refused(folder):
+    safetensors.numpy.save_file({}, folder / SAVED, {"jaxkern_format": "2"})
+    with pytest.raises(ValueError, match="format version 2; upgrade"):
+        bigvgan.load(folder)
+
+
+@pytest.mark.parametrize("failing_file", [1, 2])
+def test_an_interrupted_save_leaves_the_earlier_files(folder, monkeypatch, failing_file):
+    generator = bigvgan.load(folder)
+    bigvgan.save(generator, folder)
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    calls = []
+
+    def interrupt(descriptor):
+        calls.append(descriptor)
+        if len(calls) == failing_file:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(os, "fsync", interrupt)
+    changed = bigvgan.Generator(
+        {**generator.config, "note": 1}, jax.tree.map(jnp.cos, generator.params)
+    )
+    with pytest.raises(KeyboardInterrupt):
+        bigvgan.save(changed, folder)
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_saving_parameters_that_disagree_with_the_config(tmp_path):
+    generator = bigvgan.Generator(json.loads((TINY / "config.json").read_text()), {})
+    with pytest.raises(ValueError, match="disagrees with its config"):
+        bigvgan.save(generator, tmp_path)
