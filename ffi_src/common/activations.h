@@ -42,7 +42,7 @@ struct Activated {
 // 1 / (1 + 2^-z), and its derivative by z ln 2. The cap keeps 2^-z finite.
 JAXKERN_INLINE Activated logistic2(float z) {
   const float odds = fast_exp2(-z), value = fast_reciprocal(1 + odds);
-  return {value, fminf(odds, 0x1p126f) * value * value};
+  return {value, (odds > 0x1p126f ? 0x1p126f : odds) * value * value};
 }
 
 struct Sigmoid {

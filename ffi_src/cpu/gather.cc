@@ -7,23 +7,44 @@
 #include "cpu/parallel.h"
 
 namespace jaxkern {
+namespace {
+
+// Calls `f(line, args.source(line))` over a range, dividing only where the innermost axis starts.
+template <class F>
+void for_each_line(const GatherArgs& args, int64_t line, int64_t end, F f) {
+  const Indices indices = args.indices;
+  const auto [table_step, index_step] = args.walk.stride(0);
+  const int64_t run = args.walk.size(0), stride = args.stride;
+  while (line < end) {
+    auto [base, index] = args.walk[line];
+    const int64_t stop = std::min(end, (line / run + 1) * run);
+    for (; line < stop; ++line, base += table_step, index += index_step) {
+      const int64_t position = indices[index];
+      f(line, position < 0 ? -1 : base + position * stride);
+    }
+  }
+}
+
+}  // namespace
 
 void gather(Executor pool, const GatherArgs& args, Bits128 fill) {
   dispatch_unit(size_of(args.dtype), [&]<class Unit>() {
     using Bytes = std::array<char, sizeof(Unit)>;  // complex numbers are aligned to half their size
     Bytes missing;
     memcpy(&missing, &fill, sizeof(missing));
-    parallel_for(pool, args.walk.count(), 20 + args.width, [&](int64_t line) {
-      Bytes* const to = static_cast<Bytes*>(args.picks) + line * args.width;
-      const Bytes* const table = static_cast<const Bytes*>(args.table);
-      if (const int64_t source = args.source(line); source < 0) {
-        std::fill_n(to, args.width, missing);
-      } else if (args.width == 1) {
-        *to = table[source];
+    const auto pick = [missing, width = args.width, picks = static_cast<Bytes*>(args.picks),
+                       table = static_cast<const Bytes*>(args.table)](int64_t line,
+                                                                      int64_t source) {
+      if (source < 0) {
+        std::fill_n(picks + line * width, width, missing);
+      } else if (width == 1) {
+        picks[line] = table[source];
       } else {
-        std::copy_n(table + source * args.width, args.width, to);
+        std::copy_n(table + source * width, width, picks + line * width);
       }
-    });
+    };
+    for_each_range(pool, args.walk.count(), 5 + args.width,
+                   [&](int64_t begin, int64_t end) { for_each_line(args, begin, end, pick); });
   });
 }
 
@@ -38,12 +59,12 @@ void scatter_add(Executor pool, const GatherArgs& args, Workspace) {
     parallel_for(pool, parts, lines * (20 + width) + size, [&](int64_t part) {
       vectorised([&] {
         std::fill_n(sums + part * size, size, 0.0f);
-        for (int64_t line = part * lines; line < (part + 1) * lines; ++line) {
-          const int64_t source = args.source(line);
-          if (source < 0) continue;
+        for_each_line(args, part * lines, (part + 1) * lines, [&](int64_t line, int64_t source) {
+          if (source < 0) return;
           const T* const update = static_cast<const T*>(args.picks) + line * width;
+          if (width == 1) return void(sums[source] += float(*update));
           for (int64_t i = 0; i < width; ++i) sums[source * width + i] += float(update[i]);
-        }
+        });
         if (wide.empty()) return;
         for (int64_t i = part * size; i < (part + 1) * size; ++i)
           static_cast<T*>(args.table)[i] = T(sums[i]);
