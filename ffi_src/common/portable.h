@@ -56,4 +56,9 @@ JAXKERN_INLINE constexpr A round_up(A a, B multiple) {
   return ceil_div(a, multiple) * multiple;
 }
 
+// By value. The references of std::clamp would put its arguments in a GPU's local memory.
+JAXKERN_INLINE constexpr int64_t clamp(int64_t value, int64_t least, int64_t most) {
+  return value < least ? least : value > most ? most : value;
+}
+
 }  // namespace jaxkern

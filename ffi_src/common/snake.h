@@ -1,8 +1,6 @@
 // The Snake launchers' arguments.
 #pragma once
 
-#include <algorithm>
-
 #include "common/dtype.h"
 #include "common/pass.h"
 #include "common/platform.h"
@@ -37,7 +35,7 @@ struct SnakeArgs {
   static constexpr int64_t kBytesPerSlot = 256;
 
   JAXKERN_INLINE int64_t length_of(int64_t row) const {
-    return lengths ? std::clamp<int64_t>(lengths[row], 0, rows.length) : rows.length;
+    return lengths ? clamp(lengths[row], 0, rows.length) : rows.length;
   }
 };
 

@@ -14,9 +14,7 @@ static_assert(kStretch * sizeof(Float16) >= SnakeArgs::kBytesPerSlot);
 
 Lanes* as_lanes(LaneBuffer* buffer) { return reinterpret_cast<Lanes*>(buffer); }
 
-int steps_left(int64_t length, int64_t time) {
-  return std::clamp<int64_t>(length - time, 0, Place::kFar);
-}
+int steps_left(int64_t length, int64_t time) { return clamp(length - time, 0, Place::kFar); }
 
 template <Pass kPass>
 void run_plain(const SnakeArgs& args, const RowTask& task) {
@@ -135,7 +133,7 @@ void anti_alias_snake(Executor pool, const SnakeArgs& args, const SnakeFilters& 
 
 void general_anti_alias_snake(Executor pool, const SnakeArgs& args, const SnakeFilters& filters) {
   // A short signal has one tile, which need be no longer.
-  const GeneralTile tile(filters, args.pass, std::clamp<int64_t>(args.rows.length, 1, kStretch));
+  const GeneralTile tile(filters, args.pass, clamp(args.rows.length, 1, kStretch));
   dispatch_pass(args.pass, [&]<Pass kPass>() {
     for_each_task(pool, args, tile.span, 50 * filters.up.ratio,
                   [&](const RowTask& task) { run_general<kPass>(args, tile, task); });

@@ -3,6 +3,8 @@
 // the copies to and from those cost about as much as the arithmetic.
 #pragma once
 
+#include <algorithm>
+
 #include "common/snake_activation.h"
 
 namespace jaxkern {

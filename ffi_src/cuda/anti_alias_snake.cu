@@ -134,8 +134,7 @@ __global__ void __launch_bounds__(SnakeTiling::kMaxThreads, kPass == Pass::kForw
   const int64_t row = (entry + threadIdx.z) * inner + channel + threadIdx.x;
   const int start = threadIdx.y * tiling.segment;
   const auto coefficients = load_coefficients<kPass>(args, has_row ? row : 0);
-  const int row_left =
-      has_row ? std::clamp<int64_t>(args.length_of(row) - time - start, 0, left) : 0;
+  const int row_left = has_row ? clamp(args.length_of(row) - time - start, 0, left) : 0;
   T* const own = tile + (threadIdx.z * steps + start) * pitch + threadIdx.x;
   wait_for_staging();
   const ParameterSums<float> sums = run_segment<kPass>(

@@ -162,7 +162,7 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 template <class T, int kWidth>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 4)
     table_kernel(const __grid_constant__ Sorted sorted, const T* updates, T* table) {
   const int64_t first = int64_t{blockIdx.x} * (kThreads * kLinesPerThread) + threadIdx.x;
   const int64_t size = sorted.table_lines * sorted.vectors.value();

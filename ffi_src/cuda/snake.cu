@@ -75,8 +75,7 @@ template <Pass kPass, class T, int kWidth, int kRows>
 void launch_columns(cudaStream_t stream, const SnakeArgs& args) {
   const int64_t steps = args.rows.length * kRows / kWidth, columns = args.rows.inner / kRows;
   const int64_t slices = ceil_div(columns, kMaxColumns);
-  const int x = ceil_div(columns, slices),
-            y = std::clamp<int64_t>(ceil_div(steps, kBatch), 1, kThreads / x);
+  const int x = ceil_div(columns, slices), y = clamp(ceil_div(steps, kBatch), 1, kThreads / x);
   const int z = std::min(kThreads / (x * y), 64);  // blockDim.z's limit
   const int64_t stretches = std::max<int64_t>(ceil_div(steps, y * kStepsPerThread), 1);
   launch(snake_kernel<kPass, T, kWidth, kRows>,

@@ -24,7 +24,7 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t inner = args.rows.inner, channel = int64_t{slice} * blockDim.x + threadIdx.x;
   const bool has_row = channel < inner;
   const int64_t row = has_row ? entry * inner + channel : 0;
-  const int left = std::clamp<int64_t>(args.length_of(row) - int64_t{stretch} * tile.span, 0, kFar);
+  const int left = clamp(args.length_of(row) - int64_t{stretch} * tile.span, 0, kFar);
   const bool is_active = has_row && left > 0;
   GeneralRow<kPass, T, float> own{tile,
                                   memory + threadIdx.x,
