@@ -201,7 +201,7 @@ __global__ void __launch_bounds__(kThreads, 4)
   }
 }
 
-// Hands out pieces of the workspace. ops/gather.py sizes it for these requests.
+// Hands out pieces of the workspace. ops/gather_primitives.py sizes it for these requests.
 class Arena {
  public:
   explicit Arena(Workspace workspace)

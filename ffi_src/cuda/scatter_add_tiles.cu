@@ -12,7 +12,8 @@
 namespace jaxkern {
 namespace {
 
-constexpr int kTileBits = 12, kTile = 1 << kTileBits;  // ops/gather.py chooses this path by it
+constexpr int kTileBits = 12,
+              kTile = 1 << kTileBits;  // ops/gather_primitives.py chooses this path by it
 constexpr int kBatch = 8;         // loads in flight for each lane, twice over while it prefetches
 constexpr int kSmallTile = 1024;  // elements that short slabs are grouped into
 

@@ -15,8 +15,8 @@ ALIGNMENT = 8  # TMA needs lines of 16-bit elements to start on multiples of 16 
 
 
 def call_kernel(*operands: Array, kernel: str, product: Product, aligned: bool) -> list[Array]:
-    """The reshapes and transposes here cost nothing for any product or gradient of `jnp.matmul`,
-    unless an operand broadcasts over only some of the batch. If `aligned`, lines are padded."""
+    """The reshapes and transposes here cost nothing, in gradients too, if the right operand has
+    all of the left one's batch axes or none. If `aligned`, lines are padded for TMA."""
     sizes = product.sizes(operands)
     a, weights, biases = product.split(operands)
 
@@ -46,35 +46,22 @@ def call_kernel(*operands: Array, kernel: str, product: Product, aligned: bool) 
     more_m, more_n = padding(size(m), a_transposed), padding(columns, True)
     more_k = padding(size(k), b_transposed or not a_transposed)
 
-    def pad(array: Array, axis: int, count: Any, parts: int = 1) -> Array:
-        """Extends, or with a negative count trims, each of the equal parts along an axis."""
-        if isinstance(count, int) and count == 0:
-            return array
-        before, length, after = (
-            array.shape[:axis],
-            array.shape[axis] // parts,
-            array.shape[axis + 1 :],
-        )
-        widths = [(0, count if i == axis + 1 else 0, 0) for i in range(4)]
-        padded = lax.pad(
-            array.reshape(*before, parts, length, *after), jnp.zeros((), array.dtype), widths
-        )
-        return padded.reshape(*before, parts * (length + count), *after)
-
     if a_transposed:
-        a = pad(pad(to_matrices(a, product.a, k, m), 1, more_k), 2, more_m)
+        a = _pad(_pad(to_matrices(a, product.a, k, m), 1, more_k), 2, more_m)
     else:
-        a = pad(to_matrices(a, product.a, m, k), 2, more_k)
+        a = _pad(to_matrices(a, product.a, m, k), 2, more_k)
     if b_transposed:
         weights = [
-            pad(pad(to_matrices(w, product.b, n, k), 2, more_k), 1, more_n, halves) for w in weights
+            _pad(_pad(to_matrices(w, product.b, n, k), 2, more_k), 1, more_n, halves)
+            for w in weights
         ]
     else:
         weights = [
-            pad(pad(to_matrices(w, product.b, k, n), 1, more_k), 2, more_n, halves) for w in weights
+            _pad(_pad(to_matrices(w, product.b, k, n), 1, more_k), 2, more_n, halves)
+            for w in weights
         ]
     biases = [
-        pad(to_matrices(bias, product.bias or "", "", n), 2, more_n, halves) for bias in biases
+        _pad(to_matrices(bias, product.bias or "", "", n), 2, more_n, halves) for bias in biases
     ]
 
     parts = [1, *([halves] * product.sides if product.save else [])]
@@ -94,9 +81,21 @@ def call_kernel(*operands: Array, kernel: str, product: Product, aligned: bool) 
     )
     leading = [sizes[label] for label in product.out[:-1]]
     return [
-        pad(pad(result, 1, -more_m), 2, -more_n, count).reshape(*leading, count * columns)
+        _pad(_pad(result, 1, -more_m), 2, -more_n, count).reshape(*leading, count * columns)
         for result, count in zip(results, parts, strict=True)
     ]
+
+
+def _pad(array: Array, axis: int, count: Any, parts: int = 1) -> Array:
+    """Extends, or with a negative count trims, each of the equal parts along an axis."""
+    if isinstance(count, int) and count == 0:
+        return array
+    before, after = array.shape[:axis], array.shape[axis + 1 :]
+    length = array.shape[axis] // parts
+    split = array.reshape(*before, parts, length, *after)
+    widths = [(0, count if i == axis + 1 else 0, 0) for i in range(split.ndim)]
+    padded = lax.pad(split, jnp.zeros((), array.dtype), widths)
+    return padded.reshape(*before, parts * (length + count), *after)
 
 
 def _bias_attribute(biases: Sequence[Array]) -> str:
