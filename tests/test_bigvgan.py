@@ -12,7 +12,6 @@ from jaxkern.models import bigvgan
 from support import TINY, assert_close, assert_same_bits, implementations, kernels_in, normal
 
 torch = reference.torch
-F = torch.nn.functional
 
 MEL = {"sampling_rate": 8000, "n_fft": 64, "win_size": 64, "hop_size": 4, "fmin": 0, "fmax": None}
 SMALL = {
@@ -57,7 +56,7 @@ def torch_generator(config, params, mel):
         )
 
     def conv(x, name, dilation=1):
-        return F.conv1d(
+        return torch.conv1d(
             x,
             params[f"{name}.weight"],
             params.get(f"{name}.bias"),
@@ -78,7 +77,7 @@ def torch_generator(config, params, mel):
     for i, (r, k) in enumerate(
         zip(config["upsample_rates"], config["upsample_kernel_sizes"], strict=True)
     ):
-        x = F.conv_transpose1d(
+        x = torch.conv_transpose1d(
             x, params[f"ups.{i}.0.weight"], params[f"ups.{i}.0.bias"], r, (k - r) // 2
         )
         x = sum(block(x, f"resblocks.{i * len(sizes) + j}", d) for j, d in enumerate(sizes)) / len(
@@ -183,7 +182,7 @@ def test_mel_spectrogram_matches_librosa_s_filters_over_torch_s_stft(rng, config
     )
 
     def theirs(wave):
-        padded = F.pad(wave, [(size - hop) // 2] * 2, mode="reflect")
+        padded = torch.nn.functional.pad(wave, [(size - hop) // 2] * 2, mode="reflect")
         spectrum = torch.stft(
             padded, size, hop, width, torch.hann_window(width), center=False, return_complex=True
         )

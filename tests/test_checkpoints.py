@@ -72,9 +72,9 @@ def test_spellings(folder, state, spell, wrapped):
     assert_close(bigvgan.load(folder).params, parameters(state), 1e-6)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_half_precision_storage(folder, state, dtype):
-    state = {key: value.to(dtype) for key, value in state.items()}
+    state = {key: value.to(getattr(torch, dtype)) for key, value in state.items()}
     torch.save(state, folder / PT)
     assert_close(bigvgan.load(str(folder)).params, parameters(state), 1e-6)
 
@@ -150,18 +150,21 @@ def test_damaged_files_are_named(folder, name, damage):
         ({"ups.1.0.bias": None}, "has no tensor ups.1.0.bias"),
         ({"conv_pre.weight_g": None}, "has no tensor conv_pre.weight_g"),
         (
-            {"conv_pre.bias": torch.ones(5)},
+            {"conv_pre.bias": np.ones(5)},
             r"conv_pre.bias has shape \(5,\), but its config calls for \(24,\)",
         ),
         (
-            {"conv_post.bias": torch.ones(1)},
+            {"conv_post.bias": np.ones(1)},
             "has conv_post.bias, which its config has no place for",
         ),
-        ({"activation_post.upsample.filter": torch.ones(1, 1, 12)}, "is not BigVGAN's filter"),
+        ({"activation_post.upsample.filter": np.ones((1, 1, 12))}, "is not BigVGAN's filter"),
     ],
 )
 def test_weights_that_disagree_with_the_config(folder, state, changes, message):
-    torch.save({key: v for key, v in {**state, **changes}.items() if v is not None}, folder / PT)
+    torch.save(
+        {k: torch.as_tensor(v) for k, v in {**state, **changes}.items() if v is not None},
+        folder / PT,
+    )
     with pytest.raises(ValueError, match=message):
         bigvgan.load(folder)
 

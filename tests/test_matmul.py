@@ -191,7 +191,7 @@ def test_matmul_shared(rng, dtype):
     ("ours", "side", "activation"),
     [
         (exact, 1024, None),
-        (partial(matmul_sigmoid, precision="highest", implementation="ffi"), 1024, torch.sigmoid),
+        (partial(matmul_sigmoid, precision="highest", implementation="ffi"), 1024, "sigmoid"),
         (matmul_shared, 512, None),
     ],
     ids=["matmul", "matmul_sigmoid", "matmul_shared"],
@@ -201,7 +201,7 @@ def test_float32_is_as_accurate_as_cublas(rng, ours, side, activation):
     b = a if ours is matmul_shared else normal(rng, a.shape, scale=side**-0.25)
 
     def theirs(a, b):
-        return (activation or (lambda z: z))(a @ b)
+        return reference.ACTIVATIONS[activation](a @ b) if activation else a @ b
 
     if not torch.cuda.is_available():
         pytest.skip("needs a CUDA build of torch, for cuBLAS")

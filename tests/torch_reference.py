@@ -1,4 +1,6 @@
-"""The ops in torch, in float64. Importing this skips a test module if torch is missing."""
+"""The ops in torch, in float64. Without torch, a test is skipped once it reaches for it."""
+
+from importlib.util import find_spec
 
 import jax
 import numpy as np
@@ -6,10 +8,22 @@ import pytest
 
 from support import wide
 
-torch = pytest.importorskip("torch")
-alias_free_torch = pytest.importorskip("alias_free_torch")
-torch.set_default_dtype(torch.float64)  # so that the filters are designed in it too
-torch.set_num_threads(1)
+
+class Missing:
+    def __getattr__(self, name):
+        if name.startswith("_"):  # pytest's own probing
+            raise AttributeError(name)
+        pytest.skip("needs torch and alias-free-torch")
+
+
+if find_spec("torch") and find_spec("alias_free_torch"):
+    import alias_free_torch
+    import torch
+
+    torch.set_default_dtype(torch.float64)  # so that the filters are designed in it too
+    torch.set_num_threads(1)
+else:
+    torch = alias_free_torch = Missing()
 
 
 def tensor(array):
@@ -64,11 +78,11 @@ def anti_alias_snake(
 
 
 ACTIVATIONS = {
-    "sigmoid": torch.sigmoid,
-    "gelu_erf": torch.nn.functional.gelu,
+    "sigmoid": lambda x: x.sigmoid(),
+    "gelu_erf": lambda x: torch.nn.functional.gelu(x),
     "gelu_tanh": lambda x: torch.nn.functional.gelu(x, approximate="tanh"),
-    "silu": torch.nn.functional.silu,
-    "relu": torch.relu,
+    "silu": lambda x: torch.nn.functional.silu(x),
+    "relu": lambda x: x.relu(),
 }
 
 
