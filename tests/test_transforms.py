@@ -271,6 +271,18 @@ def test_a_sharded_batch_is_not_gathered(kind, row, subject):
     assert_unsharded_result(subject, build, compiled, arrays)
 
 
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+def test_only_the_first_operand_is_sharded(kind, row, subject):
+    if (kind, row.name) == ("explicit", "matmul_batched"):
+        pytest.skip("jnp.matmul's rules refuse batch axes that are sharded differently")
+    mesh = batch_mesh(AxisType[kind.capitalize()])
+    build = subject.on_floats(subject.value_and_gradient)
+    expected = jax.jit(build(partial(row.function, implementation="xla")))(*subject.arrays)
+    with jax.set_mesh(mesh):
+        first = jax.device_put(subject.arrays[0], jax.P("batch"))
+        assert_close(jax.jit(build(row.function))(first, *subject.arrays[1:]), expected)
+
+
 @pytest.mark.parametrize("check_vma", [True, False])
 def test_scan_inside_shard_map(check_vma, row, subject):
     mesh = batch_mesh(AxisType.Auto)

@@ -89,9 +89,12 @@ def broadcast_to(value: Array, result: ShapedArray) -> Array:
     """`value` with the shape and the explicit sharding of `result`."""
     if not any(spec_of(result)) and not any(spec_of(jax.typeof(value))):
         return jnp.broadcast_to(value, result.shape)
-    return jax.reshard(
-        jnp.broadcast_to(value, result.shape, out_sharding=result.sharding), result.sharding
-    )
+    # Broadcasting cannot change how an axis is sharded.
+    kept = zip(value.shape, spec_of(result)[result.ndim - value.ndim :], strict=True)
+    spec = jax.P(*(None if size == 1 else axes for size, axes in kept))
+    sharding = result.sharding.update(mesh=mesh_of([result, jax.typeof(value)]))
+    value = jax.reshard(value, sharding.update(spec=spec))
+    return jnp.broadcast_to(value, result.shape, out_sharding=sharding)
 
 
 def sum_to(value: Array, result: ShapedArray) -> Array:
