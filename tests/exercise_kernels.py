@@ -33,7 +33,7 @@ def cases():
     ]:
         indices = rng.integers(-shape[1] - 2, shape[1] + 2, at)
         yield partial(jaxkern.take_along_axis, indices=indices, axis=1), [shape]
-    for m, k, n in [(75, 201, 183), (4296, 136, 1320), (3592, 2120, 2040)]:
+    for m, k, n in [(75, 201, 183), (1160, 136, 1320), (4296, 72, 2760)]:
         yield jaxkern.matmul_sigmoid, [(m, k), (k, n)]
         yield (
             lambda x, w, b, **kw: jaxkern.linear_glu(x, w, bias=b, activation="silu", **kw),

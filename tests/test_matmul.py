@@ -69,18 +69,17 @@ def test_jnp_matmul_s_shapes(rng, dtype, shapes):
     check(rng, exact, torch.matmul, shapes, dtype)
 
 
-# Ragged sizes. On Hopper they take the small tile, tiles in turns, and the large tile; they also
-# take both tiles of the portable kernel.
+# Ragged sizes that take the small, the medium and the large tile of each kernel on an H100.
 TILE_SIZES = [
     (75, 200, 184),
-    pytest.param((4296, 136, 1320), marks=pytest.mark.gpu),
-    pytest.param((1800, 2120, 2040), marks=pytest.mark.gpu),
+    pytest.param((1160, 136, 1320), marks=pytest.mark.gpu),
+    pytest.param((4296, 328, 2760), marks=pytest.mark.gpu),
 ]
 GATED_TILE_SIZES = [
     (75, 200, 88),
     (33, 31, 5),
-    pytest.param((4296, 136, 664), marks=pytest.mark.gpu),
-    pytest.param((1800, 2120, 1016), marks=pytest.mark.gpu),
+    pytest.param((1160, 136, 664), marks=pytest.mark.gpu),
+    pytest.param((4296, 328, 1384), marks=pytest.mark.gpu),
 ]
 
 

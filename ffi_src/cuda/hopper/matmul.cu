@@ -42,14 +42,19 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
   sync_cluster<Tile>();
 
   Ring<Tile> ring{shared.stages, shared.barriers};
-  const int first = blockIdx.x / Tile::kCluster, clusters = gridDim.x / Tile::kCluster;
+  const auto for_each_tile = [&](auto f) {
+    for (int index = blockIdx.x / Tile::kCluster; index < p.schedule.count();
+         index += gridDim.x / Tile::kCluster) {
+      Position tile = p.schedule[index];
+      tile.row += rank * Tile::kRows;
+      f(tile);
+    }
+  };
   constexpr bool kMovesRegisters = Tile::kBoxesAcross == 4;  // 128 sums need more than a fair share
   if (consumer < 0) {
     if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<40>();
     if (threadIdx.x < kWarp && cute::elect_one_sync()) {
-      for (int index = first; index < p.schedule.count(); index += clusters) {
-        load_tile(p, p.schedule.at(index, rank * Tile::kRows), rank, steps, ring);
-      }
+      for_each_tile([&](Position tile) { load_tile(p, tile, rank, steps, ring); });
     }
     __syncwarp();
   } else {
@@ -57,29 +62,16 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
     Epilogue<T, Tile> epilogue(p, shared.staging[threadIdx.x / kWarp - 4], shared.biases[consumer],
                                consumer);
     float sums[Tile::kColumns / 2];
-    constexpr int kTurns = Tile::kTakesTurns ? 2 : 1, kTurnBarrier = Tile::kConsumers;
-    for (int index = first + consumer % kTurns * clusters; index < p.schedule.count();
-         index += kTurns * clusters) {
-      epilogue.begin(p.schedule.at(index, rank * Tile::kRows));
-      if (Tile::kTakesTurns && index > first) {
-        ring.skip(steps);
-        cutlass::arch::NamedBarrier::sync(256, kTurnBarrier + consumer);
-      }
-      const auto multiply = [&]<Major kA, Major kB>() {
-        multiply_tile<T, kA, kB>(sums, consumer % Tile::kBoxesDown, steps, ring, [&] {
-          if (Tile::kTakesTurns && index + clusters < p.schedule.count()) {
-            cutlass::arch::NamedBarrier::arrive(256, kTurnBarrier + 1 - consumer);
-          }
-        });
-      };
+    for_each_tile([&](Position tile) {
+      epilogue.begin(tile);
       switch (2 * p.args.a_transposed + p.args.b_transposed) {
-        case 0: multiply.template operator()<Major::K, Major::MN>(); break;
-        case 1: multiply.template operator()<Major::K, Major::K>(); break;
-        case 2: multiply.template operator()<Major::MN, Major::MN>(); break;
-        default: multiply.template operator()<Major::MN, Major::K>(); break;
+        case 0: multiply_tile<T, Major::K, Major::MN>(sums, consumer, steps, ring); break;
+        case 1: multiply_tile<T, Major::K, Major::K>(sums, consumer, steps, ring); break;
+        case 2: multiply_tile<T, Major::MN, Major::MN>(sums, consumer, steps, ring); break;
+        default: multiply_tile<T, Major::MN, Major::K>(sums, consumer, steps, ring); break;
       }
       epilogue.finish(sums);
-    }
+    });
     epilogue.drain();
   }
   // The other blocks may still arrive at this one's barriers.

@@ -25,7 +25,7 @@ struct alignas(1024) Box {  // the swizzle repeats every 1024 bytes
 // One step of 64 along the sum.
 template <class Tile>
 struct Stage {
-  Box a[Tile::kBoxesDown], b[Tile::kBoxesAcross];
+  Box a[Tile::kConsumers], b[Tile::kBoxesAcross];
 };
 
 template <class Tile>
@@ -37,7 +37,7 @@ struct Barriers {
   __device__ __forceinline__ void init() {
     for (int stage = 0; stage < Tile::kStages; ++stage) {
       full[stage].init(1);
-      empty[stage].init(4 * Tile::kBoxesDown * Tile::kCluster);
+      empty[stage].init(4 * Tile::kConsumers * Tile::kCluster);
     }
     cutlass::arch::fence_barrier_init();
   }
@@ -52,11 +52,6 @@ struct Ring {
 
   __device__ __forceinline__ void advance() {
     if (++index == Tile::kStages) index = 0, phase ^= 1;
-  }
-
-  __device__ __forceinline__ void skip(unsigned steps) {
-    phase ^= (index + steps) / Tile::kStages % 2;
-    index = (index + steps) % Tile::kStages;
   }
 };
 
@@ -73,7 +68,7 @@ __device__ __forceinline__ void load_tile(const Parameters& p, Position tile, in
     ring.barriers.empty[ring.index].wait(ring.phase ^ 1);
     ring.barriers.full[ring.index].arrive_and_expect_tx(sizeof(stage));
 #pragma unroll
-    for (int i = 0; i < Tile::kBoxesDown; ++i) {
+    for (int i = 0; i < Tile::kConsumers; ++i) {
       const int row = tile.row + i * kBox, entry = args.a.batch_stride ? tile.entry : 0;
       cute::SM90_TMA_LOAD_3D::copy(&p.a, full, kHint, &stage.a[i], args.a_transposed ? row : k,
                                    args.a_transposed ? k : row, entry);
@@ -133,10 +128,10 @@ __device__ __forceinline__ void wgmma(float (&sums)[kCount], uint64_t a, uint64_
 }
 
 // A consumer warpgroup's part of one tile. One step's products stay in flight while the next start.
-template <class T, Major kA, Major kB, class Tile, int kCount, class F>
-__device__ __forceinline__ void multiply_tile(float (&sums)[kCount], int box_row, int steps,
-                                              Ring<Tile>& ring, F on_issued) {
-  const Descriptor<kA> a(&ring.stages->a[box_row]);
+template <class T, Major kA, Major kB, class Tile, int kCount>
+__device__ __forceinline__ void multiply_tile(float (&sums)[kCount], int consumer, int steps,
+                                              Ring<Tile>& ring) {
+  const Descriptor<kA> a(&ring.stages->a[consumer]);
   const Descriptor<kB> b(ring.stages->b);
   const unsigned lane = threadIdx.x % kWarp;
   const auto release = [&](int stage) {
@@ -167,7 +162,6 @@ __device__ __forceinline__ void multiply_tile(float (&sums)[kCount], int box_row
     if (step > 0) release(previous);
     previous = ring.index;
   }
-  on_issued();
   cute::warpgroup_wait<0>();
   fence_sums();
   release(previous);

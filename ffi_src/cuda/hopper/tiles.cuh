@@ -11,25 +11,20 @@ namespace jaxkern::hopper {
 // Operands move in boxes of 64 × 64 elements, whose lines are the 128 bytes that TMA swizzles.
 inline constexpr int kBox = 64, kBoxBytes = kBox * kBox * 2;
 
-// Each consumer warpgroup sums one row of `kBoxesAcross` boxes. Consumers share a tile if it has a
-// row for each. Otherwise they take tiles in turns, and one's epilogue hides behind the other's
-// products. The blocks of a cluster take tiles one above the other, and each loads its share of
-// their columns of b for all.
-template <int kConsumers_, int kBoxesDown_, int kBoxesAcross_, int kCluster_, int kStages_,
-          int kStagings_ = 2>
+// Each consumer warpgroup sums one row of `kBoxesAcross` boxes. The blocks of a cluster take tiles
+// one above the other, and each loads its share of their columns of b for all.
+template <int kConsumers_, int kBoxesAcross_, int kCluster_, int kStages_, int kStagings_>
 struct Tile {
-  static constexpr int kConsumers = kConsumers_, kCluster = kCluster_;
-  static constexpr int kBoxesDown = kBoxesDown_, kBoxesAcross = kBoxesAcross_;
+  static constexpr int kConsumers = kConsumers_, kBoxesAcross = kBoxesAcross_, kCluster = kCluster_;
   static constexpr int kStages = kStages_;      // as many as shared memory holds
   static constexpr int kStagings = kStagings_;  // stores that a warp may have in flight
-  static constexpr int kRows = kBoxesDown * kBox, kColumns = kBoxesAcross * kBox;
+  static constexpr int kRows = kConsumers * kBox, kColumns = kBoxesAcross * kBox;
   static constexpr int kThreads = 128 * (1 + kConsumers);
-  static constexpr bool kTakesTurns = kBoxesDown < kConsumers;
 };
 
-using LargeTile = Tile<2, 2, 4, 2, 4>;    // 128 × 256: the least traffic for each product
-using TurnTile = Tile<2, 1, 4, 2, 5, 1>;  // 64 × 256: for short sums, where the epilogue matters
-using SmallTile = Tile<1, 1, 2, 1, 8>;    // 64 × 128: for few rows, or few tiles
+using LargeTile = Tile<2, 4, 2, 4, 2>;   // 128 × 256: the least traffic for each product
+using MediumTile = Tile<2, 2, 2, 6, 2>;  // 128 × 128
+using SmallTile = Tile<1, 2, 1, 8, 2>;   // 64 × 128: for few rows, or few tiles
 
 // A cluster's tile. Columns count those of y: half the tile's, if the product is gated.
 struct Position {
@@ -55,12 +50,11 @@ class Schedule {
 
   JAXKERN_INLINE int count() const { return count_; }
 
-  __device__ __forceinline__ Position at(int index, int row_in_cluster) const {
+  __device__ __forceinline__ Position operator[](int index) const {
     const auto [entry, in_entry] = entry_.divide(index);
     const auto [band, in_band] = band_.divide(in_entry);
     const auto [column, row] = height_[band >= full_bands_].divide(in_band);
-    return {int(entry), int(band * height_[0].value() + row) * rows_ + row_in_cluster,
-            int(column) * columns_};
+    return {int(entry), int(band * height_[0].value() + row) * rows_, int(column) * columns_};
   }
 
  private:
@@ -72,19 +66,18 @@ class Schedule {
   Divisor<uint32_t> entry_, band_, height_[2];  // tiles in each; rows in a full band and the last
 };
 
-// Calls `f(tile)` with the tile that should finish first, by a model fitted on Hopper. A smaller
-// tile moves more bytes for each product, so its steps are not faster in proportion.
+// Calls `f(tile)` with the tile that should finish first: the fewest waves, weighted by the time of
+// one. A smaller tile moves more bytes for each product, so its time is not in proportion.
 template <class F>
 void dispatch_tile(const MatmulArgs& args, int multiprocessors, F&& f) {
-  const auto nanoseconds = [&]<class Tile>(Tile tile, int64_t step, int64_t epilogue) {
-    const int64_t waves = ceil_div(Schedule(tile, args).count(), multiprocessors / Tile::kCluster);
-    return waves * ceil_div(args.k, kBox) * step + (Tile::kTakesTurns ? 1 : waves) * epilogue;
+  const auto time = [&]<class Tile>(Tile tile, int wave_time) {
+    return int64_t{wave_time} *
+           ceil_div(Schedule(tile, args).count(), multiprocessors / Tile::kCluster);
   };
-  const int64_t large = nanoseconds(LargeTile{}, 600, 3000),
-                turns = nanoseconds(TurnTile{}, 335, 2000);
-  const int64_t small = nanoseconds(SmallTile{}, 220, 1000);
-  if (large <= std::min(turns, small)) return f(LargeTile{});
-  return turns <= small ? f(TurnTile{}) : f(SmallTile{});
+  const int64_t large = time(LargeTile{}, 100), medium = time(MediumTile{}, 58),
+                small = time(SmallTile{}, 38);
+  if (large <= std::min(medium, small)) return f(LargeTile{});
+  return medium <= small ? f(MediumTile{}) : f(SmallTile{});
 }
 
 }  // namespace jaxkern::hopper
