@@ -20,6 +20,7 @@ ROOT = Path(__file__).parent.parent
 TINY = ROOT / "tests/data/bigvgan_tiny"
 
 implementations = pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+layouts = pytest.mark.parametrize("channel_axis", [-1, -2], ids=["last", "first"])
 needs_cuda_build = pytest.mark.skipif(not LIBRARIES["cuda"].kernels, reason="a CPU-only build")
 
 

@@ -15,11 +15,10 @@ from support import (
     assert_close,
     derivatives,
     implementations,
+    layouts,
     normal,
     wide,
 )
-
-layouts = pytest.mark.parametrize("channel_axis", [-1, -2], ids=["last", "first"])
 
 
 def signal(rng, b, c, t, channel_axis, dtype="float32", scale=1.0):

@@ -18,10 +18,9 @@ from support import (
     derivatives,
     implementations,
     kernels_in,
+    layouts,
     normal,
 )
-
-layouts = pytest.mark.parametrize("channel_axis", [-1, -2], ids=["last", "first"])
 
 
 def all_passes(x, channel_axis, implementation="ffi"):

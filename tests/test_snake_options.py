@@ -15,11 +15,11 @@ from support import (
     derivatives,
     implementations,
     kernels_in,
+    layouts,
     normal,
 )
 
 torch = reference.torch
-layouts = pytest.mark.parametrize("channel_axis", [-1, -2], ids=["last", "first"])
 
 
 def lopsided(rng, ratio, taps):

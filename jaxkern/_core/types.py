@@ -13,7 +13,8 @@ from jax.typing import DTypeLike
 
 from jaxkern._core.custom_call import Uncovered
 
-KERNEL_FLOATS = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16)))
+HALF_FLOATS = (np.dtype(jnp.bfloat16), np.dtype(jnp.float16))
+KERNEL_FLOATS = (np.dtype(jnp.float32), *HALF_FLOATS)
 
 Spec = list[Any]  # for each axis, the explicit mesh axes that shard it, or None
 

@@ -15,7 +15,7 @@ from jaxkern._core.custom_call import CustomCall
 from jaxkern._core.derivatives import nonzero
 from jaxkern._core.primitive import Implementation, Kernel
 from jaxkern._core.types import (
-    KERNEL_FLOATS,
+    HALF_FLOATS,
     broadcast_to,
     check_walk,
     joint_spec,
@@ -63,7 +63,7 @@ def _promote(array: Array, other: Array) -> Array:
 
 
 def _formula(x: Array, y: Array) -> list[Array]:
-    if x.shape != y.shape and x.dtype in KERNEL_FLOATS[1:]:  # so that gradients sum in float32
+    if x.shape != y.shape and x.dtype in HALF_FLOATS:  # so that gradients sum in float32
         return [(x.astype(jnp.float32) + y.astype(jnp.float32)).astype(x.dtype)]
     return [x + y]
 

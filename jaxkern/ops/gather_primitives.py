@@ -15,6 +15,7 @@ from jax.interpreters import ad
 from jaxkern._core.custom_call import CustomCall, Uncovered
 from jaxkern._core.primitive import Kernel
 from jaxkern._core.types import (
+    HALF_FLOATS,
     KERNEL_FLOATS,
     broadcast_to,
     check_walk,
@@ -46,7 +47,7 @@ def _gather_formula(
 ) -> list[Array]:
     take = partial(_take, axis=axis, clip=clip)
     result = _picks_type(jax.typeof(x), jax.typeof(indices), axis)
-    if x.dtype not in KERNEL_FLOATS[1:]:
+    if x.dtype not in HALF_FLOATS:
         return [with_result_type(partial(take, fill=fill), result, x, indices)]
 
     @jax.custom_jvp
