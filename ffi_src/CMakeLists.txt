@@ -74,7 +74,7 @@ add_platform(cuda)
 if(JAXKERN_CUDA_ARCHITECTURES MATCHES "(^|;)90a")
   # These kernels use instructions that no other chip has, earlier or later.
   find_in_python(cutlass_include cutlass_library/source/include)
-  add_library(hopper OBJECT cuda/hopper/matmul.cu)
+  add_library(hopper OBJECT cuda/hopper/matmul.cu cuda/hopper/plan.cc cuda/hopper/tf32.cu)
   target_include_directories(hopper SYSTEM PRIVATE "${cutlass_include}")
   set_target_properties(hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
   target_link_libraries(jaxkern_cuda PRIVATE hopper)

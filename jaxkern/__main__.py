@@ -13,8 +13,8 @@ from rich.progress import Progress
 
 from jaxkern._core.library import LIBRARIES
 from jaxkern.bench import report, runner
-from jaxkern.bench.case import Case
-from jaxkern.bench.cases import SUITES, TRAINING
+from jaxkern.bench.case import TRAINING, Case
+from jaxkern.bench.cases import SUITES
 from jaxkern.bench.timer import on_gpu
 
 

@@ -9,7 +9,9 @@ import pytest
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share the GPU
 jax.config.update("jax_num_cpu_devices", 4)
-jax.config.update("jax_disable_most_optimizations", True)  # compiling is most of the suite's time
+# Compiling is most of the suite's time.
+jax.config.update("jax_disable_most_optimizations", True)
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false")
 
 
 def pytest_runtest_setup(item):

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 import jaxkern
-from support import normal
+from support import PRODUCT_SIZES, normal
 
 rng = np.random.default_rng(0)
 
@@ -33,8 +33,10 @@ def cases():
     ]:
         indices = rng.integers(-shape[1] - 2, shape[1] + 2, at)
         yield partial(jaxkern.take_along_axis, indices=indices, axis=1), [shape]
-    for m, k, n in [(75, 201, 183), (1160, 136, 1320), (4296, 72, 2760)]:
-        yield jaxkern.matmul_sigmoid, [(m, k), (k, n)]
+    yield jaxkern.matmul_shared, [(131, 77), (77, 67)]
+    yield jaxkern.matmul_shared, [(1540, 20), (20, 1540)]
+    for m, k, n in [(75, 201, 183), *PRODUCT_SIZES]:
+        yield partial(jaxkern.matmul_sigmoid, precision="highest"), [(m, k), (k, n)]
         yield (
             lambda x, w, b, **kw: jaxkern.linear_glu(x, w, bias=b, activation="silu", **kw),
             [(m, k), (k, n + n % 2), (n + n % 2,)],

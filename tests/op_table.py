@@ -66,8 +66,8 @@ def gathering(name, function, operands, **options):
     return Row(name, function, operands, {"gather"}, {"gather"}, {"scatter_add"}, **options)
 
 
-def product(name, function, operands, kernel="matmul", gated=False):
-    """The suite is in float32, where only "ffi" chooses `matmul`'s kernel."""
+def product(name, function, operands, kernel="matmul", tangent=(), cotangent=()):
+    """At these sizes only "ffi" chooses `matmul`'s kernel. The epilogue may add its own."""
     if kernel == "matmul":
         function = partial(function, precision="highest")
     return Row(
@@ -75,8 +75,8 @@ def product(name, function, operands, kernel="matmul", gated=False):
         function,
         operands,
         {kernel},
-        {kernel, "glu_tangent"} if gated else {kernel},
-        {kernel, "glu_cotangent"} if gated else {kernel},
+        {kernel, *tangent},
+        {kernel, *cotangent},
         formula_on=("cpu", "auto"),
         everywhere=("glu_tangent", "glu_cotangent"),
         implementation="ffi" if kernel == "matmul" else None,
@@ -174,18 +174,20 @@ ROWS = [
         "matmul_sigmoid",
         lambda a, b, bias, **kw: jaxkern.matmul_sigmoid(a, b, bias=bias, **kw),
         [Operand((BATCH, 2, 3)), WEIGHTS, BIAS],
+        cotangent=["biased_activation_cotangent"],
     ),
     product("matmul_shared", jaxkern.matmul_shared, [MATRIX, WEIGHTS], "matmul_shared"),
     product(
         "linear_glu",
         lambda x, w, bias, **kw: jaxkern.linear_glu(x, w, bias=bias, activation="silu", **kw),
         [MATRIX, WEIGHTS, BIAS],
-        gated=True,
+        cotangent=["biased_activation_cotangent"],
     ),
     product(
         "linear_glu_two_weights",
         lambda x, w, g, **kw: jaxkern.linear_glu(x, w, w_gate=g, activation="gelu_erf", **kw),
         [MATRIX, WEIGHTS, WEIGHTS],
-        gated=True,
+        tangent=["glu_tangent"],
+        cotangent=["glu_cotangent"],
     ),
 ]

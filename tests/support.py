@@ -19,9 +19,24 @@ IMPLEMENTATIONS = ["ffi", "xla"]
 ROOT = Path(__file__).parent.parent
 TINY = ROOT / "tests/data/bigvgan_tiny"
 
+# Ragged (M, K, N) that between them take every tile of every product kernel, and split-K.
+PRODUCT_SIZES = [
+    (75, 200, 184),
+    (4296, 136, 1320),
+    (1800, 2120, 2040),
+    (2008, 1096, 1528),
+    (136, 9000, 328),
+]
+GATED_SIZES = [(75, 200, 88), (4296, 136, 664), (1800, 2120, 1016), (136, 9000, 168)]
+
 implementations = pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 layouts = pytest.mark.parametrize("channel_axis", [-1, -2], ids=["last", "first"])
 needs_cuda_build = pytest.mark.skipif(not LIBRARIES["cuda"].kernels, reason="a CPU-only build")
+
+
+def is_hopper():
+    capability = getattr(jax.devices()[0], "compute_capability", None)
+    return capability == "9.0" and "90a" in LIBRARIES["cuda"].status
 
 
 def normal(rng, shape, dtype="float32", scale=1.0):

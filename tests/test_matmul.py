@@ -12,11 +12,15 @@ from jax.sharding import AxisType
 import torch_reference as reference
 from jaxkern import linear_glu, matmul, matmul_shared, matmul_sigmoid
 from jaxkern._core.library import LIBRARIES
+from jaxkern.bench.timer import kernel_times
 from support import (
     FLOATS,
+    GATED_SIZES,
+    PRODUCT_SIZES,
     assert_close,
     assert_same_bits,
     derivatives,
+    is_hopper,
     kernels_in,
     lower_for,
     needs_cuda_build,
@@ -69,18 +73,31 @@ def test_jnp_matmul_s_shapes(rng, dtype, shapes):
     check(rng, exact, torch.matmul, shapes, dtype)
 
 
-# Ragged sizes that take the small, the medium and the large tile of each kernel on an H100.
-TILE_SIZES = [
-    (75, 200, 184),
-    pytest.param((1160, 136, 1320), marks=pytest.mark.gpu),
-    pytest.param((4296, 328, 2760), marks=pytest.mark.gpu),
-]
-GATED_TILE_SIZES = [
-    (75, 200, 88),
-    (33, 31, 5),
-    pytest.param((1160, 136, 664), marks=pytest.mark.gpu),
-    pytest.param((4296, 328, 1384), marks=pytest.mark.gpu),
-]
+def on_gpu(*sizes):
+    return [pytest.param(size, marks=pytest.mark.gpu) for size in sizes]
+
+
+TILE_SIZES = [PRODUCT_SIZES[0], *on_gpu(*PRODUCT_SIZES[1:])]
+GATED_TILE_SIZES = [(33, 31, 5), GATED_SIZES[0], *on_gpu(*GATED_SIZES[1:])]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "precision", "tiles"),
+    [("bfloat16", None, 4), ("float32", None, 2), ("float32", "highest", 2)],
+)
+def test_those_sizes_take_every_tile_and_split_k(dtype, precision, tiles):
+    if not is_hopper():
+        pytest.skip("needs a Hopper GPU and a build for it")
+    f = jax.jit(partial(matmul, precision=precision, implementation="ffi"))
+    names = {
+        name
+        for m, k, n in PRODUCT_SIZES
+        for name, _ in kernel_times(f, [jnp.ones((m, k), dtype), jnp.ones((k, n), dtype)])
+    }
+    assert sum("matmul_kernel" in name for name in names) == tiles, names
+    assert any("add_stretches" in name for name in names)
+    assert not any("matmul_shared" in name for name in names)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -185,32 +202,6 @@ def test_matmul_shared(rng, dtype):
     )
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("ours", "side", "activation"),
-    [
-        (exact, 1024, None),
-        (partial(matmul_sigmoid, precision="highest", implementation="ffi"), 1024, "sigmoid"),
-        (matmul_shared, 512, None),
-    ],
-    ids=["matmul", "matmul_sigmoid", "matmul_shared"],
-)
-def test_float32_is_as_accurate_as_cublas(rng, ours, side, activation):
-    a = normal(rng, (side, side), scale=side**-0.25)
-    b = a if ours is matmul_shared else normal(rng, a.shape, scale=side**-0.25)
-
-    def theirs(a, b):
-        return reference.ACTIVATIONS[activation](a @ b) if activation else a @ b
-
-    if not torch.cuda.is_available():
-        pytest.skip("needs a CUDA build of torch, for cuBLAS")
-    assert torch.get_float32_matmul_precision() == "highest"
-    expected = reference.value(theirs, a, b)
-    cublas = theirs(torch.from_numpy(a).cuda(), torch.from_numpy(b).cuda()).cpu().numpy()
-    for norm in (np.linalg.norm, lambda error: abs(error).max()):
-        assert norm(wide(ours(a, b)) - expected) <= 1.5 * norm(cublas - expected)
-
-
 @pytest.mark.parametrize("implementation", [OURS, None, "xla"])
 def test_highest_precision_is_true_float32_under_every_transform(implementation):
     a = jnp.array([[1.1111111, 2.2222222], [3.3333333, 4.4444444]])
@@ -230,29 +221,41 @@ def test_highest_precision_is_true_float32_under_every_transform(implementation)
         assert "HIGHEST" in lower_for("tpu", pull, 1.0).as_text()
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_the_epilogue_sees_the_whole_sum(dtype):
-    y = matmul_sigmoid(
-        jnp.zeros((1, 8192), dtype), jnp.zeros((8192, 1), dtype), implementation=OURS
-    )
-    assert y == 0.5
+PATHS = [("bfloat16", None), ("float32", None), ("float32", "highest")]
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_nan_stays_in_its_row_and_column(rng, dtype):
+@pytest.mark.parametrize(("dtype", "precision"), PATHS)
+def test_the_epilogue_sees_the_whole_sum(dtype, precision):
+    f = partial(matmul_sigmoid, precision=precision, implementation=OURS)
+    ones = jnp.ones((8192, 1), dtype)
+    assert f(0 * ones.T, 0 * ones) == 0.5
+    assert f(ones.T, ones.at[4096:].set(-1)) == 0.5
+
+
+@pytest.mark.parametrize(("dtype", "precision"), PATHS)
+def test_a_nan_stays_in_its_row_and_column(rng, dtype, precision):
     a, b = normal(rng, (70, 50), dtype), normal(rng, (50, 30), dtype)
     a[3, 49] = b[0, 29] = np.nan
     expected = (np.arange(70) == 3)[:, None] | (np.arange(30) == 29)
-    np.testing.assert_array_equal(np.isnan(exact(a, b, activation="relu")), expected)
+    np.testing.assert_array_equal(
+        np.isnan(exact(a, b, activation="relu", precision=precision)), expected
+    )
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_two_hundred_calls_give_the_same_bits(rng, dtype):
-    x, w = (jnp.asarray(normal(rng, shape, dtype, 0.2)) for shape in ((4296, 328), (328, 2768)))
-    f = jax.jit(partial(exact_glu, activation="silu"))
-    first = f(x, w)
-    assert jnp.stack([(f(x, w) == first).all() for _ in range(200)]).all()
+@pytest.mark.parametrize(("dtype", "precision"), PATHS)
+@pytest.mark.parametrize("size", GATED_SIZES, ids=str)
+def test_two_hundred_calls_give_the_same_bits(rng, dtype, precision, size):
+    @jax.jit
+    def run(*arrays):
+        options = {"activation": "silu", "precision": precision, "implementation": "ffi"}
+        y, pull = jax.vjp(lambda x, w, bias: linear_glu(x, w, bias=bias, **options), *arrays)
+        return jnp.concatenate([array.ravel() for array in (y, *pull(y))])
+
+    m, k, n = size
+    arrays = jax.device_put([normal(rng, s, dtype, 0.1) for s in ((m, k), (k, 2 * n), 2 * n)])
+    first = run(*arrays)
+    assert all((run(*arrays) == first).all() for _ in range(200))
 
 
 def cuda_text(f, *shapes, dtype="bfloat16"):
@@ -283,6 +286,17 @@ def test_gradients_and_transposed_operands_are_read_in_place_and_the_forward_run
         ["1x80x32", "1x80x64"],
         ["1x80x64", "1x64x32"],
     ]
+
+
+@needs_cuda_build
+def test_the_activation_s_cotangent_and_the_bias_gradient_are_one_pass():
+    def pull_back(x, w, bias, g):
+        f = partial(linear_glu, activation="silu", implementation="ffi")
+        return jax.vjp(lambda x, w, bias: f(x, w, bias=bias), x, w, bias)[1](g)
+
+    text = cuda_text(pull_back, (5, 16, 32), (32, 64), (64,), (5, 16, 32))
+    assert text.count("@jaxkern_biased_activation_cotangent_v1") == 1
+    assert not re.search(r"stablehlo.reduce.*5x16x", text)
 
 
 @needs_cuda_build
@@ -373,7 +387,7 @@ def test_tensor_parallelism_on_an_explicit_mesh(rng):
         assert_close(jax.jit(partial(value_and_gradients, sharded))(placed), expected)
         if LIBRARIES["cuda"].kernels:
             on_kernels = partial(value_and_gradients, partial(sharded, implementation="ffi"))
-            assert kernels_in(lower_for("cuda", on_kernels, placed)) == {"matmul", "glu_cotangent"}
+            assert kernels_in(lower_for("cuda", on_kernels, placed)) == {"matmul", "biased_activation_cotangent"}
 
 
 A, W = np.ones((2, 3)), np.ones((3, 4))

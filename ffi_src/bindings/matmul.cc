@@ -3,6 +3,7 @@
 #include "common/matmul.h"
 
 #include "bindings/call.h"
+#include "common/biased_activation.h"
 
 namespace jaxkern {
 namespace {
@@ -14,24 +15,45 @@ Matrix to_matrix(const Array& array, int64_t batch, int64_t lines, int64_t colum
   return {array.data, columns, array.shape.stride(-3)};
 }
 
-// Operands: a, the weights, then the biases if `bias`. Results: y, then z if `save`.
-// `gate` is "none", the "first" or "second" half of each of those three, or "separate" arrays.
+// Where the gate's columns are: "none", the "first" or "second" half, or in "separate" arrays.
+class Gate {
+ public:
+  explicit Gate(const Call& call) : where_(call.attribute<std::string_view>("gate")) {
+    require(is_packed() || where_ == "none" || where_ == "separate", "unknown gate '", where_, "'");
+  }
+
+  bool exists() const { return where_ != "none"; }
+  bool is_packed() const { return where_ == "first" || where_ == "second"; }
+  int arrays() const { return where_ == "separate" ? 2 : 1; }
+  int halves() const { return is_packed() ? 2 : 1; }
+
+  // Sets the sides that array number `index` holds. A second half starts `half_bytes` in.
+  void assign(Matrix (&sides)[2], int index, Matrix matrix, int64_t half_bytes) const {
+    sides[index] = matrix;
+    if (!is_packed()) return;
+    sides[1] = matrix;
+    sides[where_ == "second"].data = static_cast<char*>(matrix.data) + half_bytes;
+  }
+
+ private:
+  std::string_view where_;
+};
+
+// Operands: a, the weights, then the biases if `bias`. Results: y, z if `save`, then any workspace.
 template <void (*kLaunch)(Executor, const MatmulArgs&)>
 void bind_matmul(Call& call) {
-  const auto gate = call.attribute<std::string_view>("gate");
+  const Gate gate(call);
   const auto activation = call.attribute<std::string_view>("activation");
-  const bool packed = gate == "first" || gate == "second";
-  require(packed || gate == "none" || gate == "separate", "unknown gate '", gate, "'");
-
   const Array a = call.operand("a"), y = call.result("y");
   MatmulArgs args{};
   args.dtype = a.dtype;
   args.float_result = y.dtype == DType::kFloat32;
+  args.highest_precision = call.attribute<bool>("highest_precision");
   args.a_transposed = call.attribute<bool>("a_transposed");
   args.b_transposed = call.attribute<bool>("b_transposed");
   args.batch = y.shape.at(-3), args.m = y.shape.at(-2), args.n = y.shape.at(-1);
   args.k = a.shape.at(args.a_transposed ? -2 : -1);
-  args.gated = gate != "none";
+  args.gated = gate.exists();
   args.activation = activation == "none" ? Activation::kNone : parse_activation(activation);
   args.a = args.a_transposed ? to_matrix(a, args.batch, args.k, args.m, true)
                              : to_matrix(a, args.batch, args.m, args.k, true);
@@ -40,19 +62,19 @@ void bind_matmul(Call& call) {
   // Takes the value's and the gate's [lines, n] matrices, or their transposes.
   const auto take_sides = [&](Matrix(&sides)[2], auto next, int64_t lines, bool transposed,
                               bool shared) {
-    const int64_t columns = packed ? 2 * args.n : args.n;
-    for (int side = 0; side < (gate == "separate" ? 2 : 1); ++side) {
+    const int64_t columns = gate.halves() * args.n;
+    for (int index = 0; index < gate.arrays(); ++index) {
       const Array array = next();
-      sides[side] = transposed ? to_matrix(array, args.batch, columns, lines, shared)
-                               : to_matrix(array, args.batch, lines, columns, shared);
-      if (!packed) continue;
-      sides[1] = sides[0];
-      const int64_t half = args.n * (transposed ? lines : 1) * size_of(array.dtype);
-      sides[gate == "second"].data = static_cast<char*>(array.data) + half;
+      gate.assign(sides, index,
+                  transposed ? to_matrix(array, args.batch, columns, lines, shared)
+                             : to_matrix(array, args.batch, lines, columns, shared),
+                  args.n * (transposed ? lines : 1) * size_of(array.dtype));
     }
   };
   take_sides(
       args.b, [&] { return call.operand("b").of(a.dtype); }, args.k, args.b_transposed, true);
+  require(!args.gated || args.b[0].batch_stride == args.b[1].batch_stride,
+          "the two weights differ in shape");
   if (const auto bias = call.attribute<std::string_view>("bias"); bias != "none") {
     args.float_bias = bias == "float32";
     const DType dtype = args.float_bias ? DType::kFloat32 : a.dtype;
@@ -61,11 +83,62 @@ void bind_matmul(Call& call) {
   if (call.attribute<bool>("save")) {
     take_sides(args.z, [&] { return call.result("z").of(y.dtype); }, args.m, false, false);
   }
+  if (call.has_another_result()) {
+    const Array workspace = call.result("the workspace").of(DType::kFloat32);
+    args.workspace = {static_cast<float*>(workspace.data), size_t(workspace.size())};
+  }
   kLaunch(call.ready(), args);
+}
+
+// Operands: each z, its bias, then y's cotangent. Results: their live cotangents, then partial
+// sums. A bias has a size of 1 on the `row_axes` before the last. It is part of z already, so is
+// not read.
+void bind_biased_activation_cotangent(Call& call) {
+  const Gate gate(call);
+  const Array z = call.operand("z");
+  const auto row_axes = call.attribute<int64_t>("row_axes");
+  require(row_axes >= 0, "row_axes is ", row_axes);
+  const int64_t columns = z.shape.at(-1);
+  require(columns % gate.halves() == 0, "z has shape ", z.shape, ", which is odd on axis -1");
+  BiasedActivationArgs args{};
+  args.dtype = z.dtype;
+  args.batch = z.along(-1 - row_axes).outer, args.m = 1, args.n = columns / gate.halves();
+  args.gated = gate.exists();
+  args.activation = parse_activation(call.attribute<std::string_view>("activation"));
+  Array bias{"", DType::kFloat32, z.shape, nullptr};
+  for (int64_t axis = -2; axis >= -1 - row_axes; --axis) {
+    args.m *= z.shape.at(axis), bias.shape = bias.shape.with(axis, 1);
+  }
+
+  const auto assign = [&](Matrix(&sides)[2], int index, const Array& array, int64_t rows) {
+    gate.assign(sides, index, {array.data, columns, rows * columns}, args.n * size_of(array.dtype));
+  };
+  const int arrays = gate.arrays();
+  for (int i = 0; i < arrays; ++i) assign(args.z, i, i ? call.operand("z").like(z) : z, args.m);
+  for (int i = 0; i < arrays; ++i) call.operand("bias").like(bias);
+  const Array g = call.operand("y's cotangent").of(z.dtype).shaped(z.shape.with(-1, args.n));
+  args.y_cotangent = {g.data, args.n, args.m * args.n};
+  for (int i = 0; i < arrays; ++i) {
+    if (call.is_live(i)) assign(args.z_cotangent, i, call.result("z's cotangent").like(z), args.m);
+  }
+  for (int i = 0; i < arrays; ++i) {
+    if (!call.is_live(arrays + i)) continue;
+    assign(args.bias_cotangent, i, call.result("a bias's cotangent").like(bias), 1);
+  }
+
+  const Array sums = call.result("the partial sums").of(DType::kFloat32);
+  const int64_t each = args.batch * args.sides() * args.n;
+  args.stretches = each ? sums.size() / each : 1;
+  require(args.stretches > 0, "the partial sums need room for ", each, " elements");
+  if (args.bias_cotangent[0].data || args.bias_cotangent[1].data) {
+    args.partial_sums = static_cast<float*>(sums.data);
+  }
+  biased_activation_cotangent(call.ready(), args);
 }
 
 const Target<bind_matmul<matmul>> kMatmul("matmul");
 const Target<bind_matmul<matmul_shared>> kMatmulShared("matmul_shared");
+const Target<bind_biased_activation_cotangent> kBiasedActivation("biased_activation_cotangent");
 
 }  // namespace
 }  // namespace jaxkern

@@ -4,6 +4,8 @@
 //   gated  z[i] = a @ b[i] + bias[i]    y = z[0] * activation(z[1])
 #pragma once
 
+#include <span>
+
 #include "common/activations.h"
 #include "common/dtype.h"
 #include "common/platform.h"
@@ -24,12 +26,16 @@ struct Matrix {
 struct MatmulArgs {
   DType dtype;                    // of a and b
   bool float_result, float_bias;  // whether y and z, or the biases, are float32 instead
+  bool highest_precision;         // or else float32 may be rounded to TF32
   int64_t batch, m, n, k;
   bool a_transposed, b_transposed;  // stored as [k, m], and as [n, k]
   bool gated;
   Activation activation;
   Matrix a, b[2], y;
   Matrix bias[2], z[2];  // null if there is no bias, or if z is not wanted
+  std::span<float> workspace;
+
+  JAXKERN_INLINE int sides() const { return gated ? 2 : 1; }
 
   template <class T>
   JAXKERN_INLINE float load_bias(int side, int64_t entry, int64_t column) const {

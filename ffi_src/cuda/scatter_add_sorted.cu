@@ -7,6 +7,7 @@
 //
 // Step 3 is bound by memory. The others take tens of microseconds for 100,000 lines.
 #include <algorithm>
+#include <cub/block/block_radix_sort.cuh>
 #include <cub/device/device_radix_sort.cuh>
 
 #include "cuda/launch.cuh"
@@ -20,8 +21,10 @@ constexpr int kThreads = 256;
 constexpr int kRadixBits = 5, kRadix = 1 << kRadixBits, kMaxLevels = 32 / kRadixBits;
 constexpr int kLinesPerThread = 2;  // in step 3, whose chain of three loads needs the overlap
 
+constexpr uint32_t kNoLine = UINT32_MAX;
+
 struct Sorted {
-  uint32_t count, table_lines;
+  uint32_t count, table_lines, longest_run;
   const uint32_t *keys, *lines;
   // Where the run of every 2^group_bits-th line of the table starts. Narrow lines search from
   // there.
@@ -45,13 +48,49 @@ __device__ __forceinline__ uint32_t first_at_least(const uint32_t* keys, uint32_
   return begin;
 }
 
-// An index out of range gets the key one past the table.
-__global__ void key_kernel(const __grid_constant__ GatherArgs args, uint32_t table_lines,
-                           uint32_t* keys, uint32_t* lines) {
-  const int64_t line = global_thread();
-  if (line >= args.walk.count()) return;
-  const int64_t source = args.source(line);
-  keys[line] = source < 0 ? table_lines : source, lines[line] = line;
+// The table's and the updates' lines in each independent part.
+struct Part {
+  uint32_t table_lines, lines;
+};
+
+// An update that is out of range keeps its place among the sorted ones as a zero for `fallback`.
+__device__ __forceinline__ void key_line(const GatherArgs& args, int64_t index, uint32_t fallback,
+                                         uint32_t& key, uint32_t& line) {
+  const int64_t source = args.source(index);
+  key = source < 0 ? fallback : source, line = source < 0 ? kNoLine : index;
+}
+
+__global__ void key_kernel(const __grid_constant__ GatherArgs args, uint32_t* keys,
+                           uint32_t* lines) {
+  const int64_t index = global_thread();
+  if (index < args.walk.count()) key_line(args, index, 0, keys[index], lines[index]);
+}
+
+constexpr int kSortThreads = 1024, kPairsPerThread = 4;
+constexpr int kMaxSmallParts = 512;  // with more, sorting all of them at once is quicker
+
+// A block keys and sorts a small part, in a fraction of the time that CUB's six launches take.
+__global__ void __launch_bounds__(kSortThreads)
+    sort_part_kernel(const __grid_constant__ GatherArgs args, Part part, uint32_t* keys,
+                     uint32_t* lines) {
+  using Sort = cub::BlockRadixSort<uint32_t, kSortThreads, kPairsPerThread, uint32_t>;
+  __shared__ Sort::TempStorage scratch;
+  const uint32_t first = blockIdx.x * part.lines, base = blockIdx.x * part.table_lines;
+  uint32_t key[kPairsPerThread], line[kPairsPerThread];
+#pragma unroll
+  for (int i = 0; i < kPairsPerThread; ++i) {
+    const unsigned at = threadIdx.x * kPairsPerThread + i;
+    key[i] = base + part.table_lines - 1,
+    line[i] = kNoLine;  // padding, which a stable sort leaves last
+    if (at < part.lines) key_line(args, first + at, base, key[i], line[i]);
+    key[i] -= base;
+  }
+  Sort(scratch).SortBlockedToStriped(key, line, 0, 32 - __clz((part.table_lines - 1) | 1));
+#pragma unroll
+  for (int i = 0; i < kPairsPerThread; ++i) {
+    const unsigned at = i * kSortThreads + threadIdx.x;
+    if (at < part.lines) keys[first + at] = base + key[i], lines[first + at] = line[i];
+  }
 }
 
 __global__ void start_kernel(const __grid_constant__ Sorted sorted, int64_t groups) {
@@ -59,6 +98,15 @@ __global__ void start_kernel(const __grid_constant__ Sorted sorted, int64_t grou
   if (group > groups) return;
   const int64_t key = std::min<int64_t>(group << sorted.group_bits, sorted.table_lines);
   sorted.starts[group] = first_at_least(sorted.keys, 0, sorted.count, key);
+}
+
+template <class T, int kWidth>
+__device__ __forceinline__ Vector<T, kWidth> load_update(const Sorted& sorted, const T* updates,
+                                                         uint32_t i, int64_t column) {
+  const uint32_t line = sorted.lines[i];
+  Vector<T, kWidth> update = {};
+  if (line != kNoLine) update = update.load(updates + line * sorted.width + column);
+  return update;
 }
 
 // A thread's sum of kWidth columns.
@@ -80,7 +128,7 @@ struct Accumulator {
     if (level == 0) {
 #pragma unroll 4
       for (uint32_t i = begin; i < end; ++i)
-        add(Vector<T, kWidth>::load(updates + sorted.lines[i] * sorted.width + column));
+        add(load_update<T, kWidth>(sorted, updates, i, column));
     } else {
 #pragma unroll 2
       for (uint32_t i = begin; i < end; ++i)
@@ -114,7 +162,7 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 template <class T, int kWidth>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 4)
     table_kernel(const __grid_constant__ Sorted sorted, const T* updates, T* table) {
   const int64_t first = int64_t{blockIdx.x} * (kThreads * kLinesPerThread) + threadIdx.x;
   const int64_t size = sorted.table_lines * sorted.vectors.value();
@@ -136,8 +184,7 @@ __global__ void __launch_bounds__(kThreads)
   }
 #pragma unroll
   for (int i = 0; i < kLinesPerThread; ++i) {
-    if (begin[i] < end[i])
-      head[i] = head[i].load(updates + sorted.lines[begin[i]] * sorted.width + column[i]);
+    if (begin[i] < end[i]) head[i] = load_update<T, kWidth>(sorted, updates, begin[i], column[i]);
   }
 #pragma unroll
   for (int i = 0; i < kLinesPerThread; ++i) {
@@ -182,15 +229,23 @@ Sorted sort_lines(cudaStream_t stream, const GatherArgs& args, Arena& arena) {
 
   const auto take = [&] { return arena.take<uint32_t>(sorted.count); };
   cub::DoubleBuffer<uint32_t> keys{take(), take()}, lines{take(), take()};
-  launch(key_kernel, grid_for(sorted.count), stream, args, sorted.table_lines, keys.Current(),
-         lines.Current());
-  size_t bytes = 0;
-  const auto sort = [&](void* scratch) {
-    check(cub::DeviceRadixSort::SortPairs(scratch, bytes, keys, lines, sorted.count, 0,
-                                          std::bit_width(sorted.table_lines), stream));
-  };
-  sort(nullptr);
-  sort(arena.take<char>(bytes));
+  const int64_t parts = args.independent_parts();
+  const Part part{uint32_t(sorted.table_lines / parts), uint32_t(sorted.count / parts)};
+  sorted.longest_run = sorted.count;
+  if (part.lines <= kSortThreads * kPairsPerThread && parts <= kMaxSmallParts) {
+    sorted.longest_run = part.lines;
+    launch(sort_part_kernel, {parts, kSortThreads}, stream, args, part, keys.Current(),
+           lines.Current());
+  } else {
+    launch(key_kernel, grid_for(sorted.count), stream, args, keys.Current(), lines.Current());
+    size_t bytes = 0;
+    const auto sort = [&](void* scratch) {
+      check(cub::DeviceRadixSort::SortPairs(scratch, bytes, keys, lines, sorted.count, 0,
+                                            std::bit_width(sorted.table_lines), stream));
+    };
+    sort(nullptr);
+    sort(arena.take<char>(bytes));
+  }
   sorted.keys = keys.Current(), sorted.lines = lines.Current();
 
   sorted.group_bits = args.width < kWarp ? 5 : 0;
@@ -205,7 +260,8 @@ void sum_lines(cudaStream_t stream, const GatherArgs& args, Sorted sorted, Arena
   const int64_t vectors = args.width / kWidth;
   const T* const updates = static_cast<const T*>(args.picks);
   sorted.vectors = Divisor<uint64_t>(vectors);
-  for (int64_t level = 1, entries = sorted.count; (entries /= kRadix) > 0; ++level) {
+  for (int level = 1; int64_t{sorted.longest_run} >> level * kRadixBits; ++level) {
+    const int64_t entries = sorted.count >> level * kRadixBits;
     sorted.sums[level] = arena.take<float>(entries * args.width);
     launch(level_kernel<T, kWidth>, grid_for(entries * vectors), stream, sorted, updates, level);
   }

@@ -24,15 +24,26 @@ struct Tiling {
   Divisor<uint32_t> parts, pick_slab, inner;
 };
 
+// The lanes that agree with this one on a bit of `key`. The compiler's own code for it is twice as
+// long.
+__device__ __forceinline__ unsigned lanes_alike(int key, int bit) {
+  unsigned lanes;
+  asm volatile(
+      "{ .reg .pred set;"
+      "  and.b32 %0, %1, %2;"
+      "  setp.ne.u32 set, %0, 0;"
+      "  vote.sync.ballot.b32 %0, set, 0xffffffff;"
+      "  @!set not.b32 %0, %0; }"
+      : "=&r"(lanes)
+      : "r"(key), "r"(bit));
+  return lanes;
+}
+
 // The lanes that hold the same key as this one, among those that are `valid`.
 __device__ __forceinline__ unsigned lanes_with(int key, bool valid) {
   unsigned same = __ballot_sync(kWholeWarp, valid);
 #pragma unroll
-  for (int bit = 0; bit < kTileBits; ++bit) {
-    const bool set = key >> bit & 1;
-    const unsigned votes = __ballot_sync(kWholeWarp, set);
-    same &= set ? votes : ~votes;
-  }
+  for (int bit = 0; bit < kTileBits; ++bit) same &= lanes_alike(key, 1 << bit);
   return valid ? same : 0;
 }
 
@@ -63,24 +74,33 @@ __global__ void __launch_bounds__(kWarp)
   prefetch(0);
   for (int i = lane; 4 * i < size; i += kWarp) shared[i] = {};
 
-  const bool is_one_row = tiling.slabs == 1 && tiling.inner.value() == 1;
+  // Whether an index in [0, size) is its own key, which saves the usual case the 64-bit arithmetic.
+  const bool is_one_row = tiling.slabs == 1 && tiling.inner.value() == 1 && start == 0;
   for (int first = 0; first < count; first += kBatch * kWarp) {
     int key[kBatch];
     float update[kBatch];
-    unsigned peers[kBatch];
+    bool plain = is_one_row;
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const int at = first + i * kWarp + lane;
-      const int64_t position = args.indices.resolve(next_index[i]);
-      int64_t element = position - start;
-      if (!is_one_row) {
-        element = tiling.pick_slab.divide(at).quotient * tiling.table_slab +
-                  position * tiling.inner.value() + tiling.inner.divide(at).remainder - start;
+      key[i] = next_index[i], update[i] = float(next_update[i]);
+      plain &= next_index[i] < unsigned(size);
+    }
+    if (!plain) {
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const int at = first + i * kWarp + lane;
+        const int64_t position = args.indices.resolve(next_index[i]);
+        const int64_t element = tiling.pick_slab.divide(at).quotient * tiling.table_slab +
+                                position * tiling.inner.value() +
+                                tiling.inner.divide(at).remainder - start;
+        key[i] = position >= 0 && uint64_t(element) < kTile ? element : -1;
       }
-      key[i] = element, update[i] = float(next_update[i]);
-      peers[i] = lanes_with(key[i], at < count && position >= 0 && uint64_t(element) < kTile);
     }
     prefetch(first + kBatch * kWarp);
+    unsigned peers[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i)
+      peers[i] = lanes_with(key[i], key[i] >= 0 && first + i * kWarp + lane < count);
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const bool leads = (peers[i] & -peers[i]) == 1u << lane;

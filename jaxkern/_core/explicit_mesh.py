@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax import Array
+from jax import Array, lax
 from jax.interpreters import mlir
 
 from jaxkern._core.custom_call import Uncovered
@@ -45,13 +45,24 @@ def lower_per_shard(
     return mlir.lower_fun(per_shard, multiple_results=True)(ctx, *operands)
 
 
-def broadcast_specs(ctx: Any, whole: int | None) -> tuple[list[Spec], list[Spec]]:
-    """Shards every operand and result alike, except along `whole` and where it broadcasts."""
+def lower_broadcasting(
+    ctx: Any, f: Callable[..., Sequence[Array]], operands: Sequence[Any], whole: int | None
+) -> Any:
+    """Shards every operand and result alike, except along `whole` and where it has a size of 1.
+    There an operand is broadcast, and a result is a sum."""
     joint = joint_spec([*ctx.avals_in, *ctx.avals_out], whole)
     inputs, outputs = (
         [[None if n == 1 else axes for n, axes in zip(a.shape, joint, strict=True)] for a in avals]
         for avals in (ctx.avals_in, ctx.avals_out)
     )
-    if any(spec != joint for spec in outputs):
-        raise Uncovered("for a sum across shards")
-    return inputs, outputs
+    sums = [
+        tuple(jax.tree.leaves([axes for axes, own in zip(joint, spec, strict=True) if not own]))
+        for spec in outputs
+    ]
+    if any(axes and a.dtype != "float32" for axes, a in zip(sums, ctx.avals_out, strict=True)):
+        raise Uncovered("for a sum across shards that is not in float32")
+
+    def summed(*shards: Array) -> list[Array]:
+        return [lax.psum(y, axes) if axes else y for y, axes in zip(f(*shards), sums, strict=True)]
+
+    return lower_per_shard(ctx, summed, operands, inputs, outputs)

@@ -13,7 +13,7 @@ from jax.interpreters import batching, mlir, xla
 
 from jaxkern._core.arguments import check_choice
 from jaxkern._core.custom_call import CustomCall, Uncovered, emit, is_partitioned
-from jaxkern._core.explicit_mesh import broadcast_specs, lower_per_shard
+from jaxkern._core.explicit_mesh import lower_broadcasting
 from jaxkern._core.library import LIBRARIES
 
 Implementation = Literal["ffi", "xla"] | None
@@ -153,9 +153,7 @@ class Kernel(Operation):
         )
         if call.is_splittable(ctx) or not is_partitioned(ctx):
             return emit(ctx, self.name, call, operands)
-        return lower_per_shard(
-            ctx, partial(self.bind, **params), operands, *broadcast_specs(ctx, call.axis)
-        )
+        return lower_broadcasting(ctx, partial(self.bind, **params), operands, call.axis)
 
 
 @cache

@@ -12,7 +12,10 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from jaxkern._core.primitive import Implementation
+
 Mode = Literal["forward", "forward + gradient", "gradient", "jvp"]
+TRAINING: tuple[Mode, ...] = ("forward", "forward + gradient")
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,8 @@ class Case:
         copy_dtype: That of the jitted `-x` whose rate gives the floor. float32 is the fastest.
         audio_seconds: What a whole model generates. Such a case is timed by the wall clock.
         baseline: What XLA is timed on, if it has a faster form than the op's own formula.
+        implementation: Ours, on a GPU.
+        tolerance: For the difference from XLA's result, if it is more than a last rounding.
     """
 
     label: str
@@ -69,6 +74,8 @@ class Case:
     copy_dtype: DTypeLike = jnp.float32
     baseline: Callable[..., Array] | None = None
     audio_seconds: float | None = None
+    implementation: Implementation = "ffi"
+    tolerance: float = 0
 
     @property
     def dtype(self) -> str:

@@ -1,23 +1,21 @@
 """The cases of each op: a quick pair for `jaxkern`, and full tables for `jaxkern bench`."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
 import jaxkern
 from jaxkern._core.primitive import Implementation
-from jaxkern.bench import vocoder
-from jaxkern.bench.case import Case, Input, Mode
+from jaxkern.bench import layers, products, vocoder
+from jaxkern.bench.case import TRAINING, Case, Input, Mode
 
 DTYPES = (jnp.float32, jnp.bfloat16)
-TRAINING: tuple[Mode, ...] = ("forward", "forward + gradient")
 SEPARATE: tuple[Mode, ...] = ("forward", "gradient")
 
 
@@ -169,54 +167,12 @@ def _last_token_table(shape: tuple[int, ...]) -> Iterator[Case]:
     return (_last_token(shape, dtype, mode) for mode, dtype in product(SEPARATE, DTYPES))
 
 
-def _matmul(
-    m: int, k: int, n: int, dtype: DTypeLike, mode: Mode, op: Callable[..., Array] = jaxkern.matmul
-) -> Case:
-    return Case(str((m, k, n)), op, [Input((m, k), dtype), Input((k, n), dtype, k**-0.5)], mode)
+def _products(
+    case: Callable[..., Case], dtype: DTypeLike, table: Callable[[], Iterable[Case]]
+) -> Suite:
+    small = partial(case, (256, 512, 256), dtype)
+    return Suite(small, table, lambda: [small("forward")])
 
-
-def _matmul_table(shapes: Sequence[tuple[int, int, int]]) -> Iterator[Case]:
-    return (_matmul(*shape, jnp.bfloat16, "forward") for shape in shapes)
-
-
-# XLA is fastest on a product with an epilogue if it may round the product first.
-
-
-def _matmul_sigmoid(m: int, k: int, n: int, dtype: DTypeLike, mode: Mode) -> Case:
-    def function(a: Array, b: Array, bias: Array, implementation: Implementation) -> Array:
-        return jaxkern.matmul_sigmoid(a, b, bias=bias, implementation=implementation)
-
-    def baseline(a: Array, b: Array, bias: Array) -> Array:
-        return jax.nn.sigmoid((a @ b + bias).astype(jnp.float32)).astype(dtype)
-
-    case = _matmul(m, k, n, dtype, mode, function)
-    return replace(case, inputs=[*case.inputs, Input((n,), dtype)], baseline=baseline)
-
-
-def _matmul_sigmoid_table(shapes: Sequence[tuple[int, int, int]]) -> Iterator[Case]:
-    return (_matmul_sigmoid(*shape, jnp.bfloat16, "forward") for shape in shapes)
-
-
-def _linear_glu(
-    m: int, k: int, n: int, dtype: DTypeLike, mode: Mode, activation: str = "silu"
-) -> Case:
-    def baseline(x: Array, w: Array) -> Array:
-        return jaxkern.glu(x @ w, activation=activation, implementation="xla")
-
-    case = _matmul(m, k, 2 * n, dtype, mode, partial(jaxkern.linear_glu, activation=activation))
-    return replace(case, label=f"({m}, {k}, 2 × {n}), {activation}", baseline=baseline)
-
-
-def _linear_glu_table(shapes: Sequence[tuple[int, int, int]]) -> Iterator[Case]:
-    for shape, activation in product(shapes, ("silu", "gelu_erf")):
-        yield _linear_glu(*shape, jnp.bfloat16, "forward", activation)
-
-
-def _matmul_shared(side: int, mode: Mode) -> Case:
-    return _matmul(side, side, side, jnp.float32, mode, jaxkern.matmul_shared)
-
-
-SMALL_PRODUCT = (256, 512, 256)
 
 SUITES = {
     "anti_alias_snake": Suite(
@@ -252,29 +208,11 @@ SUITES = {
         partial(_last_token_table, (32, 2048, 2048)),
         partial(_last_token_table, (8, 512, 768)),
     ),
-    "matmul": Suite(
-        partial(_matmul, *SMALL_PRODUCT, jnp.bfloat16),
-        partial(
-            _matmul_table,
-            [(4096,) * 3, (8192,) * 3, (1024,) * 3, (16, 4096, 14336), (4096, 768, 50257)],
-        ),
-        partial(_matmul_table, [SMALL_PRODUCT]),
-    ),
-    "matmul_sigmoid": Suite(
-        partial(_matmul_sigmoid, *SMALL_PRODUCT, jnp.bfloat16),
-        partial(_matmul_sigmoid_table, [(4096,) * 3, (16384, 1024, 4096)]),
-        partial(_matmul_sigmoid_table, [SMALL_PRODUCT]),
-    ),
-    "linear_glu": Suite(
-        partial(_linear_glu, *SMALL_PRODUCT, jnp.bfloat16),
-        partial(_linear_glu_table, [(8192, 4096, 14336), (16384, 1024, 2816), (32768, 320, 1280)]),
-        partial(_linear_glu_table, [SMALL_PRODUCT]),
-    ),
-    "matmul_shared": Suite(
-        partial(_matmul_shared, 512),
-        lambda: [_matmul_shared(side, "forward") for side in (4096, 1024)],
-        lambda: [_matmul_shared(512, "forward")],
-    ),
+    "matmul": _products(products.bare, jnp.bfloat16, products.bare_table),
+    "matmul_sigmoid": _products(products.sigmoid, jnp.bfloat16, products.sigmoid_table),
+    "linear_glu": _products(products.gated, jnp.bfloat16, products.gated_table),
+    "matmul_shared": _products(products.shared, jnp.float32, products.shared_table),
+    "layers": Suite(None, layers.table, lambda: layers.table()[:1]),
     "bigvgan": Suite(
         None,
         vocoder.gpu_table,

@@ -39,16 +39,7 @@ class Result:
     peak_bytes: int
     xla_peak_bytes: int
     audio_seconds: float | None
-
-    @property
-    def correct(self) -> bool:
-        """Allows for sums in another order and, in 16 bits, for rounding the other way.
-
-        BigVGAN's rows chain a hundred layers, and on a GPU its convolutions round to TF32.
-        """
-        if self.op == "bigvgan":
-            return self.error <= 0.1
-        return self.error <= max(1e-4, 2 * float(jnp.finfo(self.dtype).eps))
+    correct: bool
 
 
 def run(cases: Sequence[tuple[str, Case]], advance: Callable[[], None]) -> Iterator[Result]:
@@ -56,7 +47,9 @@ def run(cases: Sequence[tuple[str, Case]], advance: Callable[[], None]) -> Itera
 
     def compile_case(case: Case) -> tuple[Any, Any, Any]:
         structs = [argument.struct for argument in case.arguments()]
-        implementation = "ffi" if on_gpu() else None  # a CPU has no kernels for products
+        implementation = (
+            case.implementation if on_gpu() else None
+        )  # a CPU has no kernels for products
         ours, xla = (case.program(i).lower(*structs) for i in (implementation, "xla"))
         compare = jax.jit(_relative_error).lower(ours.out_info, ours.out_info)
         programs = ours.compile(), xla.compile(), compare.compile()
@@ -94,6 +87,8 @@ def _measure(op: str, case: Case, ours: Any, xla: Any, compare: Any) -> Result:
         peak_bytes=_peak_bytes(ours),
         xla_peak_bytes=_peak_bytes(xla),
         audio_seconds=case.audio_seconds,
+        # Allows for sums in another order and, in 16 bits, for rounding the other way.
+        correct=error <= max(case.tolerance, 1e-4, 2 * float(jnp.finfo(case.dtype).eps)),
     )
 
 

@@ -42,6 +42,7 @@ SMALL = {
     "resblock_dilation_sizes": [[1]],
 }
 ACTIVATIONS_PER_STAGE = 18
+TOLERANCE = 0.1  # for a chain of a hundred layers, whose convolutions a GPU rounds to TF32
 
 
 def generator(
@@ -73,6 +74,7 @@ def generator(
         * frames
         * math.prod(config["upsample_rates"])
         / config["sampling_rate"],
+        tolerance=TOLERANCE,
     )
 
 
@@ -100,6 +102,7 @@ def activations(frames: int, dtype: DTypeLike) -> Case:
         function,
         [*signals, *(Input(x.shape[-1:], jnp.float32, 0.2) for x in signals)],
         traffic=sum(2 * x.bytes * count for x, count in zip(signals, counts, strict=True)),
+        tolerance=TOLERANCE,
     )
 
 

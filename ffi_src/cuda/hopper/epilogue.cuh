@@ -38,7 +38,8 @@ class Epilogue {
   // Before the main loop, which hides the latency of the bias.
   __device__ __forceinline__ void begin(Position tile) {
     tile_ = tile;
-    tile_.row += consumer_ * kBox + threadIdx.x / kWarp % 4 * kWarpRows;
+    tile_.entry += tile.stretch * p_.args.batch;
+    tile_.row += consumer_ % Tile::kBoxesDown * kBox + threadIdx.x / kWarp % 4 * kWarpRows;
     const int column = 2 * (threadIdx.x % 128),
               side = p_.args.gated && column >= Tile::kColumns / 2;
     const int first = tile.column + column - side * Tile::kColumns / 2;
@@ -64,20 +65,22 @@ class Epilogue {
     for (int box = 0; box < boxes; ++box) {
       const int column = tile_.column + box * kBox;
       if (column >= args.n) break;
-      Fragment active, value;
-      take<0, Tile::kBoxesAcross>(active, sums, args.gated ? boxes + box : box);
-      if (args.z[0].data) store(active, p_.z[args.gated], args.z[args.gated], column);
+      Fragment values;
+      // The side that is activated comes last. The other is taken here only to be saved.
+#pragma unroll 1
+      for (int side = args.z[0].data ? 0 : args.gated; side <= args.gated; ++side) {
+        take<0, Tile::kBoxesAcross>(sums, side * boxes + box,
+                                    [&](int i, float z) { values[i] = z; });
+        if (args.z[0].data) store(values, p_.z[side], args.z[side], column);
+      }
+      if (!args.y.data) continue;
       dispatch_activation(args.activation, [&](auto f) {
 #pragma unroll
-        for (float& x : active) x = f(x).value;
+        for (float& x : values) x = f(x).value;
       });
-      if (args.gated) {
-        take<0, Tile::kBoxesAcross / 2>(value, sums, box);
-        if (args.z[0].data) store(value, p_.z[0], args.z[0], column);
-#pragma unroll
-        for (int i = 0; i < std::ssize(value); ++i) active[i] *= value[i];
-      }
-      store(active, p_.y, args.y, column);
+      if (args.gated)
+        take<0, Tile::kBoxesAcross / 2>(sums, box, [&](int i, float z) { values[i] *= z; });
+      store(values, p_.y, args.y, column);
     }
   }
 
@@ -87,26 +90,28 @@ class Epilogue {
  private:
   __device__ __forceinline__ bool has_bias() const { return p_.args.bias[0].data; }
 
-  // Copies out a box in [kFirst, kLast) and adds its bias. Registers need constant indices.
-  template <int kFirst, int kLast, int kCount>
-  __device__ __forceinline__ void take(Fragment& values, const float (&sums)[kCount],
-                                       int box) const {
+  // Calls `f(i, sum + bias)` over a box in [kFirst, kLast). Registers need constant indices.
+  template <int kFirst, int kLast, int kCount, class F>
+  __device__ __forceinline__ void take(const float (&sums)[kCount], int box, F f) const {
     if constexpr (kLast - kFirst > 1) {
       constexpr int kMiddle = (kFirst + kLast) / 2;
-      box < kMiddle ? take<kFirst, kMiddle>(values, sums, box)
-                    : take<kMiddle, kLast>(values, sums, box);
+      box < kMiddle ? take<kFirst, kMiddle>(sums, box, f) : take<kMiddle, kLast>(sums, box, f);
     } else {
+      constexpr int kSize = std::extent_v<Fragment>;
 #pragma unroll
-      for (int i = 0; i < std::ssize(values); ++i) {
+      for (int i = 0; i < kSize; ++i) {
         const float2 bias = biases_[kFirst * kBox / 2 + i / 4 * 4 + threadIdx.x % 4];
-        values[i] = sums[kFirst * std::ssize(values) + i] + (i % 2 ? bias.y : bias.x);
+        f(i, sums[kFirst * kSize + i] + (i % 2 ? bias.y : bias.x));
       }
     }
   }
 
   __device__ __forceinline__ void store(const Fragment& values, const CUtensorMap& map,
                                         const Matrix& matrix, int column) {
-    p_.args.float_result ? store_floats(values, matrix, column) : store_halves(values, map, column);
+    if constexpr (sizeof(T) == 2) {
+      if (!p_.args.float_result) return store_halves(values, map, column);
+    }
+    store_floats(values, matrix, column);
   }
 
   // Four lanes fill a sector, so floats go straight to memory.

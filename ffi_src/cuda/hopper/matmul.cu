@@ -1,4 +1,4 @@
-// 16-bit matrix products on Hopper's tensor cores, with a fused epilogue.
+// Matrix products on Hopper's tensor cores, with a fused epilogue.
 //
 // One block stays on each multiprocessor and takes tiles in turn. Its first warpgroup is the
 // producer, where one thread keeps TMA loading a ring of stages. The others are consumers: they
@@ -8,6 +8,7 @@
 
 #include "cuda/hopper/epilogue.cuh"
 #include "cuda/hopper/matmul.h"
+#include "cuda/hopper/partial_sums.cuh"
 #include "cuda/hopper/tensor_map.cuh"
 
 namespace jaxkern::hopper {
@@ -21,9 +22,25 @@ struct Shared {
   Barriers<Tile> barriers;
 };
 
-template <class Tile>
-__device__ __forceinline__ void sync_cluster() {
-  Tile::kCluster > 1 ? cute::cluster_sync() : __syncthreads();
+// Multiplies with the instructions for the way that the operands lie.
+template <class T, class Tile, int kCount, class F>
+__device__ __forceinline__ void multiply_any_order(const Parameters& p, float (&sums)[kCount],
+                                                   int box_row, Ring<Tile>& ring, F on_issued) {
+  const auto multiply = [&]<Major kA, Major kB>() {
+    multiply_tile<T, kA, kB>(sums, box_row, p.steps, ring, on_issued);
+  };
+  if constexpr (Tile::kParts == 2) {
+    multiply_split_tile(sums, box_row, p.steps, ring);
+  } else if constexpr (sizeof(T) == 4) {
+    multiply.template operator()<Major::K, Major::K>();
+  } else {
+    switch (2 * p.args.a_transposed + p.args.b_transposed) {
+      case 0: return multiply.template operator()<Major::K, Major::MN>();
+      case 1: return multiply.template operator()<Major::K, Major::K>();
+      case 2: return multiply.template operator()<Major::MN, Major::MN>();
+      default: return multiply.template operator()<Major::MN, Major::K>();
+    }
+  }
 }
 
 template <class T, class Tile>
@@ -33,60 +50,67 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
   auto& shared = *reinterpret_cast<Shared<Tile>*>(memory);
   // The shuffle tells the compiler that this is the same for a whole warp.
   const int consumer = __shfl_sync(kWholeWarp, threadIdx.x / 128, 0) - 1;
-  const int rank = blockIdx.x % Tile::kCluster, steps = ceil_div(int(p.args.k), kBox);
+  const int rank = cute::block_rank_in_cluster();
 
-  if (threadIdx.x == 0) shared.barriers.init();
-  if (threadIdx.x == kWarp)
+  if (threadIdx.x == 0) shared.barriers.init(p.cluster);
+  if (threadIdx.x == kWarp) {
     cute::prefetch_tma_descriptor(&p.a), cute::prefetch_tma_descriptor(&p.b[0]);
+  }
   if (consumer >= 0) shared.biases[consumer][threadIdx.x % 128] = {};
-  sync_cluster<Tile>();
+  p.cluster > 1 ? cute::cluster_sync() : __syncthreads();
 
-  Ring<Tile> ring{shared.stages, shared.barriers};
-  const auto for_each_tile = [&](auto f) {
-    for (int index = blockIdx.x / Tile::kCluster; index < p.schedule.count();
-         index += gridDim.x / Tile::kCluster) {
-      Position tile = p.schedule[index];
-      tile.row += rank * Tile::kRows;
-      f(tile);
-    }
-  };
-  constexpr bool kMovesRegisters = Tile::kBoxesAcross == 4;  // 128 sums need more than a fair share
+  Ring<Tile> ring{shared.stages, shared.barriers, unsigned(p.cluster)};
+  const int first = cute::cluster_id_in_grid().x, clusters = cute::cluster_grid_dims().x;
+  constexpr bool kMovesRegisters = Tile::kConsumers > 1;  // their sums need more than a fair share
+  constexpr int kProducerRegisters = Tile::kParts == 2 ? 24 : 40;
   if (consumer < 0) {
-    if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<40>();
+    if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
     if (threadIdx.x < kWarp && cute::elect_one_sync()) {
-      for_each_tile([&](Position tile) { load_tile(p, tile, rank, steps, ring); });
+      for (int index = first; index < p.schedule.count(); index += clusters) {
+        load_tile<T>(p, p.schedule.at(index, rank * Tile::kRows), rank, ring);
+      }
     }
     __syncwarp();
   } else {
-    if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_alloc<232>();
+    if constexpr (kMovesRegisters)
+      cutlass::arch::warpgroup_reg_alloc<(504 - kProducerRegisters) / 2>();
     Epilogue<T, Tile> epilogue(p, shared.staging[threadIdx.x / kWarp - 4], shared.biases[consumer],
                                consumer);
     float sums[Tile::kColumns / 2];
-    for_each_tile([&](Position tile) {
-      epilogue.begin(tile);
-      switch (2 * p.args.a_transposed + p.args.b_transposed) {
-        case 0: multiply_tile<T, Major::K, Major::MN>(sums, consumer, steps, ring); break;
-        case 1: multiply_tile<T, Major::K, Major::K>(sums, consumer, steps, ring); break;
-        case 2: multiply_tile<T, Major::MN, Major::MN>(sums, consumer, steps, ring); break;
-        default: multiply_tile<T, Major::MN, Major::K>(sums, consumer, steps, ring); break;
+    constexpr int kTurns = Tile::kTakesTurns ? 2 : 1, kTurnBarrier = Tile::kConsumers;
+    for (int index = first + consumer % kTurns * clusters; index < p.schedule.count();
+         index += kTurns * clusters) {
+      epilogue.begin(p.schedule.at(index, rank * Tile::kRows));
+      if (Tile::kTakesTurns && index > first) {
+        ring.skip(p.steps);
+        cutlass::arch::NamedBarrier::sync(256, kTurnBarrier + consumer);
       }
+      multiply_any_order<T>(p, sums, consumer % Tile::kBoxesDown, ring, [&] {
+        if (Tile::kTakesTurns && index + clusters < p.schedule.count()) {
+          cutlass::arch::NamedBarrier::arrive(256, kTurnBarrier + 1 - consumer);
+        }
+      });
       epilogue.finish(sums);
-    });
+    }
     epilogue.drain();
   }
-  // The other blocks may still arrive at this one's barriers.
-  if constexpr (Tile::kCluster > 1) cute::cluster_arrive_relaxed(), cute::cluster_wait();
+  // The other block may still arrive at this one's barriers.
+  if (p.cluster > 1) cute::cluster_arrive_relaxed(), cute::cluster_wait();
 }
 
-template <class Tile>
-Parameters make_parameters(const MatmulArgs& args) {
+template <class T, class Tile>
+Parameters make_parameters(const MatmulArgs& args, Plan plan) {
+  // With the type TFLOAT32, TMA rounds what wgmma would truncate.
+  constexpr auto kType = sizeof(T) == 2      ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                         : Tile::kParts == 1 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+                                             : CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
   const auto operand = [&](const Matrix& matrix, int64_t lines, int64_t columns, bool transposed) {
     if (transposed) std::swap(lines, columns);
-    return make_tensor_map(matrix, args.batch, lines, columns, kBox);
+    return make_tensor_map(kType, matrix, args.batch, lines, columns, kBox);
   };
   const auto result = [&](const Matrix& matrix) {
     return matrix.data && !args.float_result
-               ? make_tensor_map(matrix, args.batch, args.m, args.n, kWarpRows)
+               ? make_tensor_map(kType, matrix, args.batch, args.m, args.n, kWarpRows)
                : CUtensorMap{};
   };
   return {operand(args.a, args.m, args.k, args.a_transposed),
@@ -95,8 +119,12 @@ Parameters make_parameters(const MatmulArgs& args) {
           result(args.y),
           {result(args.z[0]), result(args.z[1])},
           args,
-          Schedule(Tile{}, args)};
+          Schedule(Tile{}, args, plan),
+          plan.cluster,
+          int(ceil_div(args.k * sizeof(T), kLineBytes * Tile::kParts * plan.stretches))};
 }
+
+int multiprocessors() { return device_attribute(cudaDevAttrMultiProcessorCount); }
 
 }  // namespace
 
@@ -104,23 +132,31 @@ bool can_multiply(const MatmulArgs& args) {
   for (const Matrix& matrix : {args.a, args.b[0], args.b[1], args.y, args.z[0], args.z[1]}) {
     if (widest_unit(matrix.data, 2 * matrix.pitch, 2 * args.n) < 16) return false;
   }
-  for (const int64_t size : {args.batch, args.m, args.n, args.k}) {
-    if (size == 0 || size > INT32_MAX - 1024) return false;  // TMA's coordinates are 32 bits
+  // TMA's coordinates are 32 bits, and split operands are twice as long.
+  const int64_t depth = args.k * (args.dtype == DType::kFloat32 ? 2 : 1);
+  for (const int64_t size : {args.batch, args.m, args.n, depth}) {
+    if (size == 0 || size > INT32_MAX - 4096) return false;
   }
-  return (args.dtype == DType::kBFloat16 || args.dtype == DType::kFloat16) &&
+  return floats_to_copy(args) <= std::ssize(args.workspace) &&
          device_attribute(cudaDevAttrComputeCapabilityMajor) == 9;
 }
 
-void matmul(Executor stream, const MatmulArgs& args) {
-  const int multiprocessors = device_attribute(cudaDevAttrMultiProcessorCount);
-  dispatch_tile(args, multiprocessors, [&]<class Tile>(Tile) {
-    const Parameters parameters = make_parameters<Tile>(args);
-    const int clusters = std::min(parameters.schedule.count(), multiprocessors / Tile::kCluster);
-    launch(args.dtype == DType::kBFloat16 ? matmul_kernel<BFloat16, Tile>
-                                          : matmul_kernel<Float16, Tile>,
-           {clusters * Tile::kCluster, Tile::kThreads, sizeof(Shared<Tile>), Tile::kCluster},
+void multiply(Executor stream, const MatmulArgs& args, Plan plan) {
+  for_each_tile(args, [&]<class T, class Tile>(int tile) {
+    if (tile != plan.tile) return;
+    const Parameters parameters =
+        make_parameters<T, Tile>(plan.stretches > 1 ? into_partial_sums(args) : args, plan);
+    const int clusters = std::min(parameters.schedule.count(), multiprocessors() / plan.cluster);
+    launch(matmul_kernel<T, Tile>,
+           {clusters * plan.cluster, Tile::kThreads, sizeof(Shared<Tile>), unsigned(plan.cluster)},
            stream, parameters);
+    if (plan.stretches > 1) add_stretches<T>(stream, args, plan.stretches);
   });
+}
+
+void matmul(Executor stream, const MatmulArgs& args) {
+  const MatmulArgs ready = copy_operands(stream, args);
+  multiply(stream, ready, choose_plan(ready, multiprocessors()));
 }
 
 }  // namespace jaxkern::hopper

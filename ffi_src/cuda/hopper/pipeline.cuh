@@ -4,10 +4,10 @@
 #include <cutlass/arch/barrier.h>
 
 #include <cute/arch/copy_sm90_tma.hpp>
-#include <cute/arch/mma_sm90.hpp>
-#include <utility>
 
-#include "cuda/hopper/tiles.cuh"
+#include "cuda/hopper/schedule.cuh"
+#include "cuda/hopper/tf32.cuh"
+#include "cuda/hopper/wgmma.cuh"
 #include "cuda/launch.cuh"
 
 namespace jaxkern::hopper {
@@ -16,28 +16,25 @@ struct Parameters {
   CUtensorMap a, b[2], y, z[2];
   MatmulArgs args;
   Schedule schedule;
+  int cluster;  // its size: 1 or 2
+  int steps;    // in each stretch of the sum. Those past its end load zeros.
 };
 
-struct alignas(1024) Box {  // the swizzle repeats every 1024 bytes
-  char bytes[kBoxBytes];
-};
-
-// One step of 64 along the sum.
+// One step along the sum: a line of each row and column.
 template <class Tile>
 struct Stage {
-  Box a[Tile::kConsumers], b[Tile::kBoxesAcross];
+  Box a[Tile::kParts][Tile::kBoxesDown], b[Tile::kParts][Tile::kBoxesAcross];
 };
 
 template <class Tile>
 struct Barriers {
   cutlass::arch::ClusterTransactionBarrier full[Tile::kStages];  // this block's bytes have landed
-  cutlass::arch::ClusterBarrier
-      empty[Tile::kStages];  // every consumer in the cluster has read them
+  cutlass::arch::ClusterBarrier empty[Tile::kStages];            // the whole cluster has read them
 
-  __device__ __forceinline__ void init() {
+  __device__ __forceinline__ void init(int cluster) {
     for (int stage = 0; stage < Tile::kStages; ++stage) {
       full[stage].init(1);
-      empty[stage].init(4 * Tile::kConsumers * Tile::kCluster);
+      empty[stage].init(4 * Tile::kBoxesDown * cluster);
     }
     cutlass::arch::fence_barrier_init();
   }
@@ -47,124 +44,131 @@ template <class Tile>
 struct Ring {
   Stage<Tile>* stages;
   Barriers<Tile>& barriers;
+  const unsigned cluster;
   int index = 0;
   unsigned phase = 0;
 
   __device__ __forceinline__ void advance() {
     if (++index == Tile::kStages) index = 0, phase ^= 1;
   }
+
+  __device__ __forceinline__ void skip(unsigned steps) {
+    phase ^= (index + steps) / Tile::kStages % 2;
+    index = (index + steps) % Tile::kStages;
+  }
+
+  // Waits for the current stage to land, and returns its offset in bytes.
+  __device__ __forceinline__ int acquire() const {
+    barriers.full[index].wait(phase);
+    return index * sizeof(Stage<Tile>);
+  }
+
+  // Tells each producer in the cluster that this warp has read the stage before the current one.
+  __device__ __forceinline__ void release_previous() const {
+    const unsigned lane = threadIdx.x % kWarp;
+    barriers.empty[(index ? index : Tile::kStages) - 1].arrive(lane, lane < cluster);
+  }
 };
 
 // The producer's part of one tile, run by a single thread. `rank` is its block's in the cluster.
-template <class Tile>
-__device__ __forceinline__ void load_tile(const Parameters& p, Position tile, int rank, int steps,
+template <class T, class Tile>
+__device__ __forceinline__ void load_tile(const Parameters& p, Position tile, int rank,
                                           Ring<Tile>& ring) {
-  constexpr int kShare = Tile::kBoxesAcross / Tile::kCluster, kHalf = Tile::kBoxesAcross / 2;
+  constexpr int kDepth = kLineBytes / sizeof(T), kHalf = Tile::kBoxesAcross / 2;
   constexpr auto kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
   const MatmulArgs& args = p.args;
-  for (int k = 0; k < steps * kBox; k += kBox, ring.advance()) {
+  int k = tile.stretch * p.steps * Tile::kParts * kDepth;
+  for (int step = 0; step < p.steps; ++step, ring.advance()) {
     Stage<Tile>& stage = ring.stages[ring.index];
     auto* const full = reinterpret_cast<uint64_t*>(&ring.barriers.full[ring.index]);
     ring.barriers.empty[ring.index].wait(ring.phase ^ 1);
     ring.barriers.full[ring.index].arrive_and_expect_tx(sizeof(stage));
 #pragma unroll
-    for (int i = 0; i < Tile::kConsumers; ++i) {
-      const int row = tile.row + i * kBox, entry = args.a.batch_stride ? tile.entry : 0;
-      cute::SM90_TMA_LOAD_3D::copy(&p.a, full, kHint, &stage.a[i], args.a_transposed ? row : k,
-                                   args.a_transposed ? k : row, entry);
-    }
+    for (int part = 0; part < Tile::kParts; ++part, k += kDepth) {
 #pragma unroll
-    for (int i = 0; i < kShare; ++i) {
-      // A gated tile has the value's columns in its left half and the gate's in its right.
-      const int box = rank * kShare + i, side = args.gated && box >= kHalf;
-      const int column = tile.column + (box - side * kHalf) * kBox;
-      const int entry = args.b[side].batch_stride ? tile.entry : 0;
-      const int inner = args.b_transposed ? k : column, outer = args.b_transposed ? column : k;
-      if constexpr (Tile::kCluster == 1) {
-        cute::SM90_TMA_LOAD_3D::copy(&p.b[side], full, kHint, &stage.b[box], inner, outer, entry);
-      } else {
-        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&p.b[side], full, (1 << Tile::kCluster) - 1, kHint,
-                                               &stage.b[box], inner, outer, entry);
+      for (int box = 0; box < Tile::kBoxesDown; ++box) {
+        const int row = tile.row + box * kBox, entry = args.a.batch_stride ? tile.entry : 0;
+        cute::SM90_TMA_LOAD_3D::copy(&p.a, full, kHint, &stage.a[part][box],
+                                     args.a_transposed ? row : k, args.a_transposed ? k : row,
+                                     entry);
+      }
+#pragma unroll
+      for (int box = 0; box < Tile::kBoxesAcross; ++box) {
+        // A gated tile has the value's columns in its left half and the gate's in its right.
+        const int side = args.gated && box >= kHalf;
+        const int column = tile.column + (box - side * kHalf) * kBox;
+        const int entry = args.b[0].batch_stride ? tile.entry : 0;
+        const int inner = args.b_transposed ? k : column, outer = args.b_transposed ? column : k;
+        Box* const to = &stage.b[part][box];
+        if (p.cluster == 1) {
+          cute::SM90_TMA_LOAD_3D::copy(&p.b[side], full, kHint, to, inner, outer, entry);
+        } else if (box % 2 == rank) {
+          cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&p.b[side], full, 0b11, kHint, to, inner, outer,
+                                                 entry);
+        }
       }
     }
   }
 }
 
-using cute::SM90::GMMA::Major;  // which axis of an operand is contiguous: K, or else M or N
-
-// How wgmma finds the operand that starts at `box`, 16 steps of the sum at a time.
-template <Major kMajor>
-struct Descriptor {
-  static constexpr int kLineBytes = 2 * kBox, kUnit = 16;
-
-  cute::GmmaDescriptor first;
-
-  __device__ __forceinline__ explicit Descriptor(const Box* box) {
-    first.bitfield.start_address_ = cute::cast_smem_ptr_to_uint(box) / kUnit;
-    first.bitfield.leading_byte_offset_ = kBoxBytes / kUnit;
-    first.bitfield.stride_byte_offset_ = 8 * kLineBytes / kUnit;
-    first.bitfield.layout_type_ = uint8_t(cute::SM90::GMMA::LayoutType::B128);
-  }
-
-  __device__ __forceinline__ uint64_t at(int stage_bytes, int slice) const {
-    cute::GmmaDescriptor moved = first;
-    moved.reg32_[0] += (stage_bytes + slice * 16 * (kMajor == Major::K ? 2 : kLineBytes)) / kUnit;
-    return moved;
-  }
-};
-
-// sums = a @ b, plus sums if `keep`, for 64 rows and 16 steps. Asynchronous.
-template <class T, Major kA, Major kB, int kCount>
-__device__ __forceinline__ void wgmma(float (&sums)[kCount], uint64_t a, uint64_t b, bool keep) {
-  using namespace cute::SM90::GMMA;
-  using ForBFloat16 = std::conditional_t<kCount == 128, MMA_64x256x16_F32BF16BF16_SS<kA, kB>,
-                                         MMA_64x128x16_F32BF16BF16_SS<kA, kB>>;
-  using ForFloat16 = std::conditional_t<kCount == 128, MMA_64x256x16_F32F16F16_SS<kA, kB>,
-                                        MMA_64x128x16_F32F16F16_SS<kA, kB>>;
-  using Instruction = std::conditional_t<std::is_same_v<T, BFloat16>, ForBFloat16, ForFloat16>;
-  [&]<int... kIndices>(std::integer_sequence<int, kIndices...>) {
-    Instruction::fma(a, b, sums[kIndices]..., keep ? ScaleOut::One : ScaleOut::Zero);
-  }(std::make_integer_sequence<int, kCount>{});
-}
-
 // A consumer warpgroup's part of one tile. One step's products stay in flight while the next start.
-template <class T, Major kA, Major kB, class Tile, int kCount>
-__device__ __forceinline__ void multiply_tile(float (&sums)[kCount], int consumer, int steps,
-                                              Ring<Tile>& ring) {
-  const Descriptor<kA> a(&ring.stages->a[consumer]);
-  const Descriptor<kB> b(ring.stages->b);
-  const unsigned lane = threadIdx.x % kWarp;
-  const auto release = [&](int stage) {
-    if constexpr (Tile::kCluster > 1) {
-      ring.barriers.empty[stage].arrive(lane, lane < Tile::kCluster);
-    } else if (lane == 0) {
-      ring.barriers.empty[stage].arrive();
-    }
-  };
-  const auto fence_sums = [&] {
-#pragma unroll
-    for (float& sum : sums) cute::warpgroup_fence_operand(sum);
-  };
-
-  int previous = 0;
-  fence_sums();
+template <class T, Major kA, Major kB, class Tile, int kCount, class F>
+__device__ __forceinline__ void multiply_tile(float (&sums)[kCount], int box_row, int steps,
+                                              Ring<Tile>& ring, F on_issued) {
+  const Descriptor<kA> a(&ring.stages->a[0][box_row]);
+  const Descriptor<kB> b(ring.stages->b[0]);
+  fence(sums);
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, ring.advance()) {
-    const int offset = ring.index * sizeof(Stage<Tile>);
-    ring.barriers.full[ring.index].wait(ring.phase);
+    const int stage = ring.acquire();
     cute::warpgroup_arrive();
-#pragma unroll
-    for (int slice = 0; slice < kBox / 16; ++slice) {
-      wgmma<T, kA, kB>(sums, a.at(offset, slice), b.at(offset, slice), step > 0 || slice > 0);
-    }
+    wgmma<T>(sums, a + stage, b + stage, step > 0);
     cute::warpgroup_commit_batch();
     cute::warpgroup_wait<1>();
-    if (step > 0) release(previous);
-    previous = ring.index;
+    if (step > 0) ring.release_previous();
+  }
+  on_issued();
+  cute::warpgroup_wait<0>();
+  fence(sums);
+  ring.release_previous();
+}
+
+// The same for split operands: high × high + (high × low + low × high).
+//
+// Tensor cores truncate as they accumulate, a bias that grows with the sum's length. So each step's
+// leading product starts from zero and is added with rounding, while they run the two corrections.
+// Those are too small for their truncation to matter.
+template <class Tile, int kCount>
+__device__ __forceinline__ void multiply_split_tile(float (&sums)[kCount], int box_row, int steps,
+                                                    Ring<Tile>& ring) {
+  const Stage<Tile>& first = *ring.stages;
+  const Descriptor<Major::K> a_high(&first.a[0][box_row]), a_low(&first.a[1][box_row]);
+  const Descriptor<Major::K> b_high(first.b[0]), b_low(first.b[1]);
+  float leading[kCount], corrections[kCount];
+#pragma unroll
+  for (float& sum : sums) sum = 0;
+  fence(corrections);
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step, ring.advance()) {
+    const int stage = ring.acquire();
+    fence(leading);
+    cute::warpgroup_arrive();
+    wgmma<float>(leading, a_high + stage, b_high + stage, false);
+    cute::warpgroup_commit_batch();
+    wgmma<float>(corrections, a_high + stage, b_low + stage, step > 0);
+    wgmma<float>(corrections, a_low + stage, b_high + stage, true);
+    cute::warpgroup_commit_batch();
+    cute::warpgroup_wait<1>();
+    fence(leading);
+    if (step > 0) ring.release_previous();
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) sums[i] += leading[i];
   }
   cute::warpgroup_wait<0>();
-  fence_sums();
-  release(previous);
+  fence(corrections);
+  ring.release_previous();
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) sums[i] = add_correction(sums[i], corrections[i]);
 }
 
 }  // namespace jaxkern::hopper

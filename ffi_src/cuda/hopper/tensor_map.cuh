@@ -1,10 +1,9 @@
-// Describes a batch of 16-bit matrices to TMA, the copy engine.
+// Describes a batch of matrices to TMA, the copy engine.
 #pragma once
 
 #include <cuda.h>
 
-#include "common/matmul.h"
-#include "cuda/hopper/tiles.cuh"
+#include "cuda/hopper/tiles.h"
 #include "cuda/launch.cuh"
 
 namespace jaxkern::hopper {
@@ -25,19 +24,20 @@ inline auto* tensor_map_encoder() {
   return reinterpret_cast<decltype(cuTensorMapEncodeTiled)*>(function);
 }
 
-// Coordinates are (column, line, batch entry), and a copy moves `box_lines` lines of kBox columns.
+// Coordinates are (column, line, batch entry), and a copy moves `box_lines` lines of kLineBytes.
 // Outside the matrix, loads give zeros and stores do nothing.
-inline CUtensorMap make_tensor_map(const Matrix& matrix, int64_t batch, int64_t lines,
-                                   int64_t columns, unsigned box_lines) {
+inline CUtensorMap make_tensor_map(CUtensorMapDataType type, const Matrix& matrix, int64_t batch,
+                                   int64_t lines, int64_t columns, unsigned box_lines) {
+  const unsigned bytes = type == CU_TENSOR_MAP_DATA_TYPE_UINT16 ? 2 : 4;
   const cuuint64_t sizes[] = {cuuint64_t(columns), cuuint64_t(lines),
                               cuuint64_t(matrix.batch_stride ? batch : 1)};
-  const cuuint64_t strides[] = {2 * cuuint64_t(matrix.pitch),
-                                2 * cuuint64_t(std::max(matrix.batch_stride, matrix.pitch))};
-  const cuuint32_t box[] = {kBox, box_lines, 1}, steps[] = {1, 1, 1};
+  const cuuint64_t strides[] = {bytes * cuuint64_t(matrix.pitch),
+                                bytes * cuuint64_t(std::max(matrix.batch_stride, matrix.pitch))};
+  const cuuint32_t box[] = {kLineBytes / bytes, box_lines, 1}, steps[] = {1, 1, 1};
   CUtensorMap map;
   const CUresult status =
-      tensor_map_encoder()(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3, matrix.data, sizes, strides,
-                           box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+      tensor_map_encoder()(&map, type, 3, matrix.data, sizes, strides, box, steps,
+                           CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                            CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS)
     throw std::runtime_error("cuTensorMapEncodeTiled failed with " + std::to_string(status));

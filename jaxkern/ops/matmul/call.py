@@ -13,10 +13,15 @@ from jaxkern.ops.matmul.product import Product
 
 ALIGNMENT = 8  # TMA needs lines of 16-bit elements to start on multiples of 16 bytes
 
+# Split-K needs a set of sums for each stretch of K. A stretch is never shorter than this, and a
+# product with more sums than fit twice fills the GPU as it is.
+MIN_STRETCH, MAX_STRETCHES, MAX_PARTIAL_SUMS = 256, 32, 20 << 20
+TF32_LINE = 32  # copies of float32 operands are padded to whole lines
 
-def call_kernel(*operands: Array, kernel: str, product: Product, aligned: bool) -> list[Array]:
+
+def call_kernel(*operands: Array, kernel: str, product: Product, hopper: bool) -> list[Array]:
     """The reshapes and transposes here cost nothing, in gradients too, if the right operand has
-    all of the left one's batch axes or none. If `aligned`, lines are padded for TMA."""
+    all of the left one's batch axes or none. For `hopper`, lines are padded for TMA."""
     sizes = product.sizes(operands)
     a, weights, biases = product.split(operands)
 
@@ -31,7 +36,7 @@ def call_kernel(*operands: Array, kernel: str, product: Product, aligned: bool) 
         return math.prod(sizes[label] for label in labels)
 
     def padding(count: Any, is_line: bool) -> Any:
-        return -count % ALIGNMENT if aligned and is_line else 0
+        return -count % ALIGNMENT if hopper and is_line else 0
 
     def to_matrices(array: Array, labels: str, rows: str, columns: str) -> Array:
         entries = batch if set(batch) & set(labels) else ""
@@ -66,9 +71,12 @@ def call_kernel(*operands: Array, kernel: str, product: Product, aligned: bool) 
 
     parts = [1, *([halves] * product.sides if product.save else [])]
     shapes = [(size(batch), size(m) + more_m, count * (columns + more_n)) for count in parts]
-    results = jax.ffi.ffi_call(
-        target_name(kernel), [jax.ShapeDtypeStruct(s, product.dtype) for s in shapes]
-    )(
+    types = [jax.ShapeDtypeStruct(shape, product.dtype) for shape in shapes]
+    if hopper:
+        floats = _copies(a, weights, a_transposed, b_transposed, product.is_highest)
+        floats += _partial_sums(product.sides * halves * math.prod(shapes[0]), size(k))
+        types.append(jax.ShapeDtypeStruct((floats,), jnp.float32))
+    results = jax.ffi.ffi_call(target_name(kernel), types)(
         a,
         *weights,
         *biases,
@@ -77,13 +85,36 @@ def call_kernel(*operands: Array, kernel: str, product: Product, aligned: bool) 
         bias=_bias_attribute(biases),
         activation=product.activation or "none",
         gate=product.gate,
+        highest_precision=product.is_highest,
         save=product.save,
     )
     leading = [sizes[label] for label in product.out[:-1]]
     return [
         _pad(_pad(result, 1, -more_m), 2, -more_n, count).reshape(*leading, count * columns)
-        for result, count in zip(results, parts, strict=True)
+        for result, count in zip(results, parts, strict=False)
     ]
+
+
+def _copies(
+    a: Array, weights: Sequence[Array], a_transposed: bool, b_transposed: bool, is_highest: bool
+) -> Any:
+    """Room for the float32 operands that tensor cores cannot read in place; see tf32.cuh."""
+    floats = 0
+    for array, k_last in [(a, not a_transposed), *((w, b_transposed) for w in weights)]:
+        entries, rows, k = array.shape if k_last else array.mT.shape
+        if array.dtype == jnp.float32 and (is_highest or not k_last):
+            floats += entries * rows * (k + -k % TF32_LINE) * (2 if is_highest else 1)
+    return floats
+
+
+def _partial_sums(sums: Any, k: Any) -> int:
+    """Room for split-K. The kernel decides how much of it to use."""
+    if not isinstance(sums, int) or sums == 0:
+        return 0
+    stretches = min(MAX_PARTIAL_SUMS // sums, MAX_STRETCHES)
+    if isinstance(k, int):
+        stretches = min(stretches, k // MIN_STRETCH)
+    return stretches * sums if stretches > 1 else 0
 
 
 def _pad(array: Array, axis: int, count: Any, parts: int = 1) -> Array:

@@ -20,6 +20,7 @@ from jaxkern._core.library import LIBRARIES
 from jaxkern._core.primitive import Implementation, Operation
 from jaxkern._core.types import broadcast_to, mesh_of, result_type, spec_of, with_size
 from jaxkern.ops.matmul.call import call_kernel
+from jaxkern.ops.matmul.epilogue import epilogue_tangent
 from jaxkern.ops.matmul.product import Product, formula
 
 
@@ -86,14 +87,9 @@ class _ProductKernel(Operation):
         a, weights, _ = product.split(primals)
         da, d_weights, d_biases = product.split([t if nonzero([t])[1] else None for t in tangents])
 
-        dzs = []
-        for side, (z, weight, d_weight) in enumerate(
-            zip(zs or [y], weights, d_weights, strict=True)
-        ):
-            pairs = [
-                pair for pair in ((da, weight), (a, d_weight)) if all(v is not None for v in pair)
-            ]
-            d_bias = d_biases[side] if d_biases else None
+        def z_tangent(side: int, d_bias: Array | None) -> Array:
+            z, pairs = (zs or [y])[side], [(da, weights[side]), (a, d_weights[side])]
+            pairs = [pair for pair in pairs if all(v is not None for v in pair)]
             # Several terms are summed in float32. Transposed, XLA cancels the conversions.
             dtype = product.dtype if len(pairs) == 1 and d_bias is None else jnp.dtype(jnp.float32)
             bare = replace(
@@ -102,14 +98,19 @@ class _ProductKernel(Operation):
             terms = [bind(*pair, product=bare)[0] for pair in pairs]
             if d_bias is not None:
                 terms.append(broadcast_to(product.align_bias(d_bias).astype(dtype), jax.typeof(z)))
-            dzs.append(sum(terms[1:], terms[0]).astype(z.dtype) if terms else jnp.zeros_like(z))
+            return sum(terms[1:], terms[0]).astype(z.dtype) if terms else jnp.zeros_like(z)
 
-        dy = (
-            jax.jvp(partial(product.activate, implementation=implementation), [zs], [dzs])[1]
-            if zs
-            else dzs[0]
-        )
-        return ([y, *zs], [dy, *dzs]) if product.save else ([y], [dy])
+        if not zs:
+            return [y], [z_tangent(0, d_biases[0] if d_biases else None)]
+        dzs = [z_tangent(side, None) for side in range(product.sides)]
+        d_biases = [ad.instantiate_zeros(t) for t in product.split(tangents)[2]]
+        dy = epilogue_tangent(product, zs, dzs, d_biases, implementation)
+        if not product.save:
+            return [y], [dy]
+        for side, d_bias in enumerate(d_biases):
+            aligned = broadcast_to(product.align_bias(d_bias), jax.typeof(zs[side]))
+            dzs[side] += aligned.astype(product.dtype)
+        return [y, *zs], [dy, *dzs]
 
     def _transpose(
         self, cotangents: Sequence[Any], a: Any, b: Any, *, product: Product, **params: Any
@@ -146,13 +147,13 @@ class _ProductKernel(Operation):
     ) -> Any:
         product, implementation = params["product"], params["implementation"]
         avals: Any = ctx.avals_in
-        aligned = self.name == "matmul" and avals[0].dtype.itemsize == 2 and _targets_hopper(ctx)
-        if implementation is None and self.name == "matmul" and not aligned:
+        hopper = self.name == "matmul" and _targets_hopper(ctx)
+        if implementation is None and self.name == "matmul" and not hopper:
             raise Uncovered("that is faster than XLA's")
         if is_partitioned(ctx):
             return self._lower_per_shard(ctx, operands, product, implementation)
         operands, avals, product = _absorb_transposes(operands, avals, product)
-        call = partial(call_kernel, kernel=self.name, product=product, aligned=aligned)
+        call = partial(call_kernel, kernel=self.name, product=product, hopper=hopper)
         return mlir.lower_fun(call, multiple_results=True)(ctx.replace(avals_in=avals), *operands)
 
     def _lower_per_shard(

@@ -6,9 +6,10 @@ from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.core import ShapedArray
 
+from jaxkern._core.primitive import Implementation
 from jaxkern._core.types import arithmetic_dtype
 from jaxkern.ops.activations import ACTIVATIONS
 from jaxkern.ops.glu import glu
@@ -53,6 +54,12 @@ class Product:
         return self.bias is None and self.activation is None
 
     @property
+    def is_highest(self) -> bool:
+        """Whether either operand asks for all the precision of float32."""
+        each = self.precision if isinstance(self.precision, tuple | list) else [self.precision]
+        return lax.Precision.HIGHEST in map(lax.Precision, each)
+
+    @property
     def sides(self) -> int:
         return 2 if self.gate == "separate" else 1
 
@@ -76,20 +83,23 @@ class Product:
         missing = [axis for axis, label in enumerate(self.out) if label not in self.bias]
         return jnp.expand_dims(bias.transpose(order), missing)
 
-    def activate(self, zs: Sequence[Array], implementation: Any = "xla") -> Array:
-        """y from the pre-activations, in their dtype."""
-        if self.activation is None:
-            return zs[0]
-        if self.gate == "none":
-            wide = zs[0].astype(arithmetic_dtype(zs[0].dtype))
-            return ACTIVATIONS[self.activation](wide).astype(zs[0].dtype)
-        return glu(
-            zs[0],
-            gate=None if self.is_packed else zs[1],
-            activation=self.activation,
-            gate_first=self.gate == "first",
-            implementation=implementation,
-        )
+
+def activate(
+    zs: Sequence[Array], activation: str | None, gate: Gate, implementation: Implementation = "xla"
+) -> Array:
+    """y from the pre-activations, in their dtype."""
+    if activation is None:
+        return zs[0]
+    if gate == "none":
+        wide = zs[0].astype(arithmetic_dtype(zs[0].dtype))
+        return ACTIVATIONS[activation](wide).astype(zs[0].dtype)
+    return glu(
+        zs[0],
+        gate=zs[1] if gate == "separate" else None,
+        activation=activation,
+        gate_first=gate == "first",
+        implementation=implementation,
+    )
 
 
 def formula(*operands: Array, product: Product) -> list[Array]:
@@ -109,5 +119,5 @@ def formula(*operands: Array, product: Product) -> list[Array]:
     ]
     if biases:
         zs = [z + product.align_bias(bias).astype(wide) for z, bias in zip(zs, biases, strict=True)]
-    results = [product.activate(zs), *(zs if product.save else [])]
+    results = [activate(zs, product.activation, product.gate), *(zs if product.save else [])]
     return [result.astype(product.dtype) for result in results]

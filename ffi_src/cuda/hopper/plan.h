@@ -1,0 +1,17 @@
+// How a product is divided among the multiprocessors.
+#pragma once
+
+#include "cuda/hopper/tiles.h"
+
+namespace jaxkern::hopper {
+
+struct Plan {
+  int tile;       // its index in `for_each_tile`
+  int cluster;    // blocks that take tiles one above the other, and share their loads of b
+  int stretches;  // equal parts of the sum, each a tile of its own; see partial_sums.cuh
+};
+
+// The plan that should finish first, among those whose partial sums fit the workspace.
+Plan choose_plan(const MatmulArgs&, int multiprocessors);
+
+}  // namespace jaxkern::hopper

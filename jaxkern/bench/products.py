@@ -1,0 +1,101 @@
+"""The matrix products' cases. Shapes are (M, K, N).
+
+XLA is fastest on a product with an epilogue if it may round the product first, so it is timed so.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import product
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+import jaxkern
+from jaxkern.bench.case import TRAINING, Case, Input, Mode
+from jaxkern.ops.activations import ACTIVATIONS
+
+Shape = tuple[int, int, int]
+
+
+def bare(shape: Shape, dtype: DTypeLike, mode: Mode, precision: str | None = None) -> Case:
+    m, k, n = shape
+    is_tf32 = dtype == jnp.float32 and not precision
+    return Case(
+        f"{shape}, {precision}" if precision else str(shape),
+        partial(jaxkern.matmul, precision=precision),
+        [Input((m, k), dtype), Input((k, n), dtype, k**-0.5)],
+        mode,
+        tolerance=2e-3 if is_tf32 else 0,
+    )
+
+
+def biased(
+    shape: Shape,
+    dtype: DTypeLike,
+    mode: Mode,
+    precision: str | None = None,
+    activation: str | None = None,
+) -> Case:
+    def function(a: Array, b: Array, bias: Array, implementation: Any) -> Array:
+        options: dict[str, Any] = {"activation": activation, "precision": precision}
+        return jaxkern.matmul(a, b, bias=bias, implementation=implementation, **options)
+
+    def baseline(a: Array, b: Array, bias: Array) -> Array:
+        z = jnp.matmul(a, b, precision=precision) + bias
+        return ACTIVATIONS[activation](z.astype(jnp.float32)).astype(dtype) if activation else z
+
+    case = bare(shape, dtype, mode, precision)
+    return replace(
+        case,
+        label=f"{case.label}, bias" + (f", {activation}" if activation else ""),
+        function=function,
+        inputs=[*case.inputs, Input(shape[2:], dtype)],
+        baseline=baseline,
+    )
+
+
+sigmoid = partial(biased, activation="sigmoid")
+
+
+def gated(shape: Shape, dtype: DTypeLike, mode: Mode, activation: str = "silu") -> Case:
+    m, k, n = shape
+    return replace(
+        bare((m, k, 2 * n), dtype, mode),
+        label=f"({m}, {k}, 2 × {n}), {activation}",
+        function=partial(jaxkern.linear_glu, activation=activation),
+        baseline=lambda x, w: jaxkern.glu(x @ w, activation=activation, implementation="xla"),
+    )
+
+
+def shared(shape: Shape, dtype: DTypeLike, mode: Mode) -> Case:
+    return replace(bare(shape, dtype, mode, "highest"), function=jaxkern.matmul_shared)
+
+
+def _cube(side: int) -> Shape:
+    return side, side, side
+
+
+def bare_table() -> Iterator[Case]:
+    skewed = [(16, 4096, 14336), (4096, 768, 50257), (320, 32768, 2560)]
+    for shape in [*map(_cube, (4096, 8192, 1024)), *skewed]:
+        yield bare(shape, jnp.bfloat16, "forward")
+    for precision, side in product((None, "highest"), (1024, 4096)):
+        yield bare(_cube(side), jnp.float32, "forward", precision)
+
+
+def sigmoid_table() -> Iterator[Case]:
+    for mode, shape in product(TRAINING, [_cube(4096), (16384, 1024, 4096)]):
+        yield sigmoid(shape, jnp.bfloat16, mode)
+
+
+def gated_table() -> Iterator[Case]:
+    shapes = [(8192, 4096, 14336), (16384, 1024, 2816), (32768, 320, 1280)]
+    for mode, shape, activation in product(TRAINING, shapes, ("silu", "gelu_erf")):
+        yield gated(shape, jnp.bfloat16, mode, activation)
+
+
+def shared_table() -> Iterator[Case]:
+    return (shared(_cube(side), jnp.float32, "forward") for side in (4096, 1024))
