@@ -5,6 +5,8 @@ project(jaxkern LANGUAGES CXX)
 
 set(JAXKERN_CUDA AUTO CACHE STRING "Build the CUDA library: ON, OFF, or AUTO (on Linux)")
 set(JAXKERN_CUDA_ARCHITECTURES "80;90a-real" CACHE STRING "As CMAKE_CUDA_ARCHITECTURES")
+option(JAXKERN_STRICT "Fail if a CUDA kernel spills registers")
+option(JAXKERN_SANITIZE "Build the CPU library with ASan and UBSan")
 
 find_package(Python REQUIRED COMPONENTS Interpreter)
 
@@ -44,6 +46,11 @@ endfunction()
 add_platform(cpu)
 # Vectors cross only inlined calls, so GCC's notes on their calling convention do not apply.
 target_compile_options(jaxkern_cpu PRIVATE -Wno-psabi -fno-math-errno -fno-trapping-math)
+if(JAXKERN_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+  target_compile_options(jaxkern_cpu PRIVATE ${sanitizers} -O1 -g1)
+  target_link_options(jaxkern_cpu PRIVATE ${sanitizers})
+endif()
 
 if(JAXKERN_CUDA STREQUAL "AUTO")
   string(COMPARE EQUAL "${CMAKE_SYSTEM_NAME}" Linux JAXKERN_CUDA)
@@ -69,6 +76,9 @@ if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
 endif()
 set(CMAKE_CUDA_ARCHITECTURES ${JAXKERN_CUDA_ARCHITECTURES})
 enable_language(CUDA)
+if(JAXKERN_STRICT)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-spills,--warning-as-error>")
+endif()
 
 add_platform(cuda)
 if(JAXKERN_CUDA_ARCHITECTURES MATCHES "(^|;)90a")

@@ -1,5 +1,6 @@
 """Fused CUDA kernels for JAX that work under `jit`, `grad`, `jvp`, `vmap` and sharding."""
 
+from jaxkern._core.export import export_checks
 from jaxkern.ops.add import add
 from jaxkern.ops.gather import gather, take_along_axis
 from jaxkern.ops.glu import geglu, glu, swiglu
@@ -12,6 +13,7 @@ from jaxkern.ops.stack import stack
 __all__ = [
     "add",
     "anti_alias_snake",
+    "export_checks",
     "gather",
     "geglu",
     "glu",

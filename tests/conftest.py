@@ -3,6 +3,7 @@
 import os
 import zlib
 
+import hypothesis
 import jax
 import numpy as np
 import pytest
@@ -12,6 +13,18 @@ jax.config.update("jax_num_cpu_devices", 4)
 # Compiling is most of the suite's time.
 jax.config.update("jax_disable_most_optimizations", True)
 os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false")
+
+# Each example compiles, so there are few. JAXKERN_TEST_EXAMPLES asks for more, and for fresh ones.
+EXAMPLES = int(os.environ.get("JAXKERN_TEST_EXAMPLES", 0))
+hypothesis.settings.register_profile(
+    "jaxkern",
+    max_examples=EXAMPLES or 15,
+    derandomize=not EXAMPLES,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("jaxkern")
 
 
 def pytest_runtest_setup(item):

@@ -1,16 +1,18 @@
-"""Runs every CUDA path once at ragged sizes, for compute-sanitizer to watch."""
+"""Runs every kernel's paths once at ragged sizes, for a sanitizer to watch."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"  # so that each buffer has its own bounds
+# Autotuning would run XLA's own kernels under the sanitizer, for minutes.
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
 
 import jax
 import numpy as np
 
 import jaxkern
-from support import PRODUCT_SIZES, normal
+from support import PLATFORM, PRODUCT_SIZES, normal
 
 rng = np.random.default_rng(0)
 
@@ -19,6 +21,10 @@ def cases():
     """Functions of floating-point arrays, and those arrays' shapes."""
     for shape in [(3, 3, 5), (2, 301, 24), (2, 150, 200), (2, 150, 131), (3, 9001, 1)]:
         yield jaxkern.snake, [shape, shape[-1:]]
+        yield (
+            partial(jaxkern.anti_alias_snake, lengths=np.arange(shape[0]) * 70),
+            [shape, shape[-1:]],
+        )
         for options in ({}, {"up_ratio": 3, "lengths": rng.integers(shape[1] + 1, size=shape[0])}):
             yield partial(jaxkern.anti_alias_snake, **options), [shape, shape[-1:]]
     for shape in [(5, 48), (5, 6)]:
@@ -30,9 +36,15 @@ def cases():
         ((3, 50, 64), (3, 90, 1)),
         ((5, 1001), (5, 5003)),
         ((1, 50, 3), (2, 4000, 3)),
+        ((1, 3, 8), (1, 5000, 1)),
     ]:
         indices = rng.integers(-shape[1] - 2, shape[1] + 2, at)
         yield partial(jaxkern.take_along_axis, indices=indices, axis=1), [shape]
+    if PLATFORM == "cuda":
+        yield from products()
+
+
+def products():
     yield jaxkern.matmul_shared, [(131, 77), (77, 67)]
     yield jaxkern.matmul_shared, [(1540, 20), (20, 1540)]
     for m, k, n in [(75, 201, 183), *PRODUCT_SIZES]:
@@ -55,9 +67,9 @@ def prepare(f, shapes, dtype):
 
 
 if __name__ == "__main__":
-    work = [(*case, dtype) for dtype in ("float32", "bfloat16") for case in cases()]
+    work = [(*case, dtype) for case in cases() for dtype in ("float32", "bfloat16")]
     with ThreadPoolExecutor() as pool:
         programs = list(pool.map(lambda job: prepare(*job), work))
-    for program in programs:
+    for count, program in enumerate(programs, 1):
         jax.block_until_ready(program())
-    print(f"ran {len(programs)} programs")
+        print(f"ran {count} of {len(programs)} programs", flush=True)

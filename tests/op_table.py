@@ -62,8 +62,8 @@ def fused(name, kernel, function, operands, **options):
     return Row(name, function, operands, *passes, **options)
 
 
-def gathering(name, function, operands, **options):
-    return Row(name, function, operands, {"gather"}, {"gather"}, {"scatter_add"}, **options)
+def gathering(name, function, operands):
+    return Row(name, function, operands, {"gather"}, {"gather"}, {"scatter_add"}, ("auto",))
 
 
 def product(name, function, operands, kernel="matmul", tangent=(), cotangent=()):
@@ -115,12 +115,13 @@ ROWS = [
         [Operand((BATCH, 7, 3)), CHANNELS, Operand((BATCH,), high=8)],
     ),
     fused("snake", "snake", jaxkern.snake, [Operand((BATCH, 2, 3)), CHANNELS, CHANNELS]),
-    fused("geglu", "glu", jaxkern.geglu, [Operand((BATCH, 6))]),
+    fused("geglu", "glu", jaxkern.geglu, [Operand((BATCH, 6))], formula_on=("auto",)),
     fused(
         "swiglu_inner_axis",
         "glu",
         partial(jaxkern.swiglu, axis=1, gate_first=True),
         [Operand((BATCH, 4, 3))],
+        formula_on=("auto",),
     ),
     fused(
         "glu_two_arrays", "glu", lambda x, g, **kw: jaxkern.glu(x, gate=g, **kw), [MATRIX, MATRIX]
@@ -143,6 +144,8 @@ ROWS = [
         {"stack"},
         {"stack"},
         {"unstack"},
+        formula_on=("auto",),
+        everywhere=("stack",),
     ),
     Row(
         "stack_accumulate",
@@ -151,6 +154,7 @@ ROWS = [
         {"stack"},
         {"stack"},
         {"unstack"},
+        formula_on=("auto",),
     ),
     gathering(
         "gather",
@@ -161,13 +165,11 @@ ROWS = [
         "take_rows",
         partial(jaxkern.take_along_axis, axis=1),
         [Operand((BATCH, 3, 2)), Operand((BATCH, 5, 1), high=3)],
-        formula_on=("auto",),
     ),
     gathering(
         "last_token",
         lambda x, lengths, **kw: jaxkern.last_token(x, lengths=lengths, **kw),
         [Operand((BATCH, 3, 2)), Operand((BATCH,), high=4)],
-        formula_on=("auto",),
     ),
     product("matmul_batched", jaxkern.matmul, [Operand((BATCH, 2, 3)), Operand((BATCH, 3, 2))]),
     product(

@@ -16,6 +16,7 @@ from jaxkern._core.library import LIBRARIES
 FLOATS = ["float32", "bfloat16", "float16"]
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 IMPLEMENTATIONS = ["ffi", "xla"]
+PLATFORM = "cuda" if jax.default_backend() == "gpu" else "cpu"
 ROOT = Path(__file__).parent.parent
 TINY = ROOT / "tests/data/bigvgan_tiny"
 

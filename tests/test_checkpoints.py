@@ -3,13 +3,18 @@
 import json
 import os
 import shutil
+import tempfile
+import tracemalloc
 import zipfile
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import torch_reference as reference
 from jaxkern.models import bigvgan
@@ -167,6 +172,67 @@ def test_weights_that_disagree_with_the_config(folder, state, changes, message):
     )
     with pytest.raises(ValueError, match=message):
         bigvgan.load(folder)
+
+
+def rewrite_members(path, change, compression=zipfile.ZIP_STORED):
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    with zipfile.ZipFile(path, "w", compression) as archive:
+        for name, data in members.items():
+            archive.writestr(name, change(name, data))
+
+
+def error_in_bounded_memory(folder):
+    tracemalloc.start()
+    try:
+        bigvgan.load(folder)
+    except ValueError as error:
+        return str(error)
+    finally:
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < 16 << 20
+
+
+@settings(max_examples=4 * settings.default.max_examples)
+@given(
+    st.sampled_from(["config.json", PT, "data.pkl", SAVED]),
+    st.lists(st.tuples(st.floats(0, 1), st.integers(0, 9), st.binary(max_size=9)), min_size=1),
+)
+def test_a_corrupt_checkpoint_loads_or_is_named(name, edits):
+    def corrupt(data):
+        for place, removed, inserted in edits:
+            start = int(place**4 * len(data))  # most structure is near the start
+            data = data[:start] + inserted + data[start + removed :]
+        return data
+
+    with tempfile.TemporaryDirectory() as temporary:
+        source = ROOT / "tests/data/format_1" if name == SAVED else TINY
+        folder = shutil.copytree(source, Path(temporary, "x"), copy_function=shutil.copyfile)
+        if name == "data.pkl":  # with a valid checksum, so that the damage reaches the unpickler
+            rewrite_members(folder / PT, lambda n, data: corrupt(data) if name in n else data)
+        else:
+            (folder / name).write_bytes(corrupt((folder / name).read_bytes()))
+        error = error_in_bounded_memory(folder)
+    assert error is None or str(folder) in error
+
+
+def test_a_small_file_that_unpacks_to_a_huge_one(folder):
+    def inflate(name, data):
+        return bytes(100 << 20) if name.endswith("/data/0") else data
+
+    rewrite_members(folder / PT, inflate, zipfile.ZIP_DEFLATED)
+    assert "claims to unpack to" in error_in_bounded_memory(folder)
+
+
+def test_a_small_storage_under_a_huge_tensor(folder, state):
+    torch.save({**state, "conv_pre.bias": torch.zeros(1).expand(2**40)}, folder / PT)
+    assert "is larger than" in error_in_bounded_memory(folder)
+
+
+def test_a_config_nested_without_end(folder):
+    (folder / "config.json").write_text("[" * 100_000)
+    assert "config.json" in error_in_bounded_memory(folder)
 
 
 def test_a_missing_file_is_named(folder):

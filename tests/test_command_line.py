@@ -15,7 +15,7 @@ def test_the_bare_command_checks_every_op():
     assert process.returncode == 0, process.stdout + process.stderr
     assert "cpu kernels:  C++" in process.stdout
     rows = [line.split() for line in process.stdout.splitlines() if " ok " in line]
-    assert [row[0] for row in rows] == [op for op in SUITES if op != "bigvgan" for _ in range(2)]
+    assert [row[0] for row in rows] == [op for op, s in SUITES.items() if s.quick for _ in range(2)]
 
 
 def use_cases(monkeypatch, *cases, op="anti_alias_snake"):

@@ -157,15 +157,3 @@ def test_empty_input(implementation, shape):
 def test_bad_arguments(options, error, message):
     with pytest.raises(error, match=message):
         glu(**{"x": np.ones((2, 4)), **options})
-
-
-@pytest.mark.huge
-def test_the_last_row_past_two_billion_elements(rng):
-    row = normal(rng, (1, 28672), "bfloat16")
-
-    @partial(jax.jit, static_argnums=1)
-    def last(row, rows):
-        y, pull = jax.vjp(geglu, jnp.pad(row, [(rows - 1, 0), (0, 0)]))
-        return y[-1], pull(y)[0][-1]
-
-    assert_same_bits(last(row, 74_900), last(row, 1))

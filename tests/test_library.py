@@ -1,7 +1,9 @@
 """Loading the native libraries, and what happens when that fails."""
 
 import shutil
+import subprocess
 import sys
+from functools import partial
 
 import jax
 import numpy as np
@@ -9,7 +11,7 @@ import pytest
 
 import jaxkern
 from jaxkern._core import library, primitive
-from support import ROOT, assert_close, kernels_in, lower_for, needs_cuda_build, run_python
+from support import ROOT, kernels_in, lower_for, needs_cuda_build, run_python
 
 X, ALPHA = np.linspace(-1, 1, 12, dtype=np.float32).reshape(6, 2), np.float32([1, 2])
 
@@ -69,6 +71,32 @@ def test_a_library_for_another_ffi_version_is_not_registered(monkeypatch, versio
     assert "built for XLA FFI" in loaded.status
 
 
+@pytest.mark.parametrize(
+    ("sabotage", "message"),
+    [
+        ("ctypes.CDLL = refuse", "does not load"),
+        ("jax.ffi.include_dir = lambda: sys.argv[1]", "built for XLA FFI"),
+    ],
+    ids=["library", "version"],
+)
+def test_jax_and_the_formulas_work_after_a_failed_load(tmp_path, sabotage, message):
+    header = tmp_path / "xla/ffi/api/c_api.h"
+    header.parent.mkdir(parents=True)
+    header.write_text("#define XLA_FFI_API_MAJOR 0\n#define XLA_FFI_API_MINOR 0\n")
+    code = f"""
+import ctypes, sys, jax, jax.numpy as jnp
+def refuse(path): raise OSError("no such file")
+original = ctypes.CDLL
+{sabotage}
+import jaxkern
+ctypes.CDLL = original
+print(jaxkern.add(jnp.ones(1), 2))
+"""
+    process = run_python("-c", code, str(tmp_path))
+    assert process.stdout == "[3.]\n", process.stderr
+    assert "falls back to plain JAX" in process.stderr and message in process.stderr
+
+
 def test_a_missing_library_warns_once_or_raises(monkeypatch):
     monkeypatch.setitem(library.LIBRARIES, "cuda", library.Library("cause and fix"))
     primitive._warn_once.cache_clear()
@@ -95,37 +123,25 @@ def test_the_baseline_instruction_set():
     assert process.returncode == 0, process.stderr
 
 
-TAPS = np.full(12, 1 / 12, np.float32)
-ATTRIBUTES = {"axis": np.int64(-2), "log_scale": False, "up_filter": TAPS, "down_filter": TAPS}
-ATTRIBUTES |= {"has_lengths": False, "up_ratio": np.int64(2), "down_ratio": np.int64(2)}
+OLD_DRIVER = 'extern "C" int cuDriverGetVersion(int* version) { return *version = 11000, 0; }'
+ASK_THE_DEVICE = """
+#include <cstdio>
+#include "cuda/launch.cuh"
+int main() try {
+  return jaxkern::device_attribute(cudaDevAttrMultiProcessorCount);
+} catch (const std::exception& error) {
+  puts(error.what());
+}
+"""
 
 
-def call_snake(operands, result=X, **changes):
-    call = jax.ffi.ffi_call(library.target_name("anti_alias_snake"), jax.typeof(result))
-    attributes = {k: v for k, v in {**ATTRIBUTES, **changes}.items() if v is not None}
-    return jax.block_until_ready(call(*operands, **attributes))
-
-
-def test_a_handler_can_be_called_directly():
-    ones = np.ones_like(X)
-    assert_close(call_snake([ones, ALPHA[None], ALPHA[None]]), ones + np.sin(ALPHA) ** 2 / ALPHA)
-
-
-@pytest.mark.parametrize(
-    ("operands", "changes", "message"),
-    [
-        ([X, ALPHA[None]], {}, "operand beta is missing"),
-        ([X, ALPHA[None], ALPHA[None], X], {}, "got 4 operands and 1 results, expected 3 and 1"),
-        ([X, ALPHA, ALPHA], {}, r"alpha has shape \[2\], expected \[1, 2\]"),
-        ([X, ALPHA[None], np.int32(ALPHA[None])], {}, "beta has dtype int32, expected float32"),
-        ([X, ALPHA[None], ALPHA[None]], {"result": X[1:]}, r"y has shape \[5, 2\]"),
-        ([np.int32(X), ALPHA[None], ALPHA[None]], {"result": np.int32(X)}, "got int32"),
-        ([X, ALPHA[None], ALPHA[None]], {"axis": np.int64(-3)}, "has no axis -3"),
-        ([X, ALPHA[None], ALPHA[None]], {"log_scale": None}, "attribute log_scale is missing"),
-        ([X, ALPHA[None], ALPHA[None]], {"up_filter": TAPS[:3]}, "up_filter has 3 taps"),
-        ([X, ALPHA[None], ALPHA[None]], {"down_ratio": np.int64(0)}, "down_ratio is 0"),
-    ],
-)
-def test_a_handler_checks_what_it_is_given(operands, changes, message):
-    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
-        call_snake(operands, **changes)
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc on the PATH")
+def test_an_old_driver_is_an_error_that_names_the_fix(tmp_path):
+    """Handlers turn such an exception into an error of that one call."""
+    (tmp_path / "driver.cc").write_text(OLD_DRIVER)
+    (tmp_path / "main.cu").write_text(ASK_THE_DEVICE)
+    run = partial(subprocess.run, cwd=tmp_path, check=True, capture_output=True, text=True)
+    run(["g++", "-shared", "-fPIC", "driver.cc", "-o", "libcuda.so.1"])
+    run(["nvcc", "-std=c++20", f"-I{ROOT / 'ffi_src'}", '-DJAXKERN_CUDA="CUDA"', "main.cu"])
+    output = run(["./a.out"], env={"LD_LIBRARY_PATH": str(tmp_path)}).stdout
+    assert "too new for this NVIDIA driver. Update the driver, or reinstall" in output

@@ -387,7 +387,10 @@ def test_tensor_parallelism_on_an_explicit_mesh(rng):
         assert_close(jax.jit(partial(value_and_gradients, sharded))(placed), expected)
         if LIBRARIES["cuda"].kernels:
             on_kernels = partial(value_and_gradients, partial(sharded, implementation="ffi"))
-            assert kernels_in(lower_for("cuda", on_kernels, placed)) == {"matmul", "biased_activation_cotangent"}
+            assert kernels_in(lower_for("cuda", on_kernels, placed)) == {
+                "matmul",
+                "biased_activation_cotangent",
+            }
 
 
 A, W = np.ones((2, 3)), np.ones((3, 4))

@@ -4,7 +4,6 @@ import re
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import AxisType
@@ -146,20 +145,3 @@ def test_channels_last_needs_no_copy_between_convolutions():
     compiled = jax.jit(f).lower(*(jax.ShapeDtypeStruct(s, "bfloat16") for s in shapes)).compile()
     assert kernels_in(compiled) == {"anti_alias_snake"}
     assert not re.search(r"4096[\d,]*\]\S* (transpose|copy)\(", compiled.as_text())
-
-
-@pytest.mark.huge
-@pytest.mark.parametrize(
-    ("shape", "channel_axis"), [((-1, 192), -1), ((-1, 1), -1), ((-1, 1536), -2)]
-)
-def test_past_two_billion_elements(rng, shape, channel_axis):
-    """A periodic signal must give, near its end, what it gives in a short one."""
-    period = jnp.asarray(normal(rng, 1536 * 64, "bfloat16")).reshape(shape)
-
-    @partial(jax.jit, static_argnums=1)
-    def ending(period, repeats):
-        x = jnp.tile(period, (repeats, 1))
-        y, pull = jax.vjp(lambda x: anti_alias_snake(x, 1.0, channel_axis=channel_axis), x)
-        return y[-len(period) :], pull(x)[0][-len(period) :]
-
-    assert_same_bits(ending(period, 2**31 // period.size + 2), ending(period, 2))

@@ -26,6 +26,7 @@ class CustomCall:
     Attributes:
         attributes: What the binding reads. Python integers arrive as int64.
         axis: The one axis that the kernel needs whole, counted from the end, or None.
+        gathers: Whether the kernel is worth gathering that axis for, if it is sharded.
         workspaces: Scratch buffers, passed after the results.
         may_reuse: Operands whose buffer the first result takes if the caller donated it.
         should_reuse: An operand whose buffer it takes unless the caller is known to keep it. The
@@ -37,6 +38,7 @@ class CustomCall:
     workspaces: Sequence[ShapedArray] = ()
     may_reuse: Sequence[int] = ()
     should_reuse: int | None = None
+    gathers: bool = False
 
     def is_splittable(self, ctx: mlir.LoweringRuleContext) -> bool:
         """XLA cuts all arrays of a call alike, so they must agree on every axis but `axis`."""

@@ -8,15 +8,30 @@ from jax import Array, lax
 from jax.interpreters import mlir
 
 from jaxkern._core.custom_call import Uncovered
-from jaxkern._core.types import Spec, joint_spec, mesh_of
+from jaxkern._core.types import Spec, joint_spec, mesh_of, spec_of
+
+
+def _mesh(ctx: Any) -> Any:
+    return mesh_of([*ctx.avals_in, *ctx.avals_out])
+
+
+def _tells_shardings(mesh: Any) -> bool:
+    return bool(mesh.explicit_axes) and all(mesh.shape[name] == 1 for name in mesh.auto_axes)
 
 
 def explicit_mesh(ctx: Any) -> Any:
     """The equation's mesh. Only an Explicit one tells how the operands are sharded."""
-    mesh = mesh_of([*ctx.avals_in, *ctx.avals_out])
-    if not mesh.explicit_axes or any(mesh.shape[name] > 1 for name in mesh.auto_axes):
+    if not _tells_shardings(mesh := _mesh(ctx)):
         raise Uncovered("for this call on an Auto mesh; use an Explicit mesh or shard_map")
     return mesh
+
+
+def may_be_sharded(ctx: Any, axis: int | None) -> bool:
+    """Whether an operand of a partitioned equation may be sharded along that axis."""
+    return axis is not None and any(
+        aval.shape[axis] != 1 and (spec_of(aval)[axis] or not _tells_shardings(_mesh(ctx)))
+        for aval in ctx.avals_in
+    )
 
 
 def lower_per_shard(

@@ -13,7 +13,7 @@ from jax.interpreters import batching, mlir, xla
 
 from jaxkern._core.arguments import check_choice
 from jaxkern._core.custom_call import CustomCall, Uncovered, emit, is_partitioned
-from jaxkern._core.explicit_mesh import lower_broadcasting
+from jaxkern._core.explicit_mesh import lower_broadcasting, may_be_sharded
 from jaxkern._core.library import LIBRARIES
 
 Implementation = Literal["ffi", "xla"] | None
@@ -151,7 +151,11 @@ class Kernel(Operation):
         call = self.plan(
             *ctx.avals_in, **{k: v for k, v in params.items() if k != "implementation"}
         )
-        if call.is_splittable(ctx) or not is_partitioned(ctx):
+        if not is_partitioned(ctx):
+            return emit(ctx, self.name, call, operands)
+        if params["implementation"] is None and not call.gathers and may_be_sharded(ctx, call.axis):
+            raise Uncovered("that is sure not to gather an operand")
+        if call.is_splittable(ctx):
             return emit(ctx, self.name, call, operands)
         return lower_broadcasting(ctx, partial(self.bind, **params), operands, call.axis)
 

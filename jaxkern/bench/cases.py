@@ -167,6 +167,25 @@ def _last_token_table(shape: tuple[int, ...]) -> Iterator[Case]:
     return (_last_token(shape, dtype, mode) for mode, dtype in product(SEPARATE, DTYPES))
 
 
+def _scaling_table(unit: int) -> Iterator[Case]:
+    """Each op at one size and at ten times that size."""
+    f32, mode = jnp.float32, TRAINING[1]
+    sized: list[tuple[str, Callable[[int], Case]]] = [
+        ("anti_alias_snake", lambda n: _snake(1, 96, 8192 * n, -1, f32, mode)),
+        ("snake", lambda n: _snake(1, 96, 8192 * n, -1, f32, mode, jaxkern.snake)),
+        ("glu", lambda n: _glu(512 * n, 1024, f32, mode)),
+        ("add", lambda n: _add((1024 * n, 1024), f32, "forward")),
+        ("stack", lambda n: _stack(4, (256 * n, 1024), 2, f32, mode)),
+        ("gather", lambda n: _take((1, 4096 * n, 256), (1, 4096 * n, 1), f32, "gradient", 16)),
+        ("gather", lambda n: _take((1, 400_000 * n), (1, 400_000 * n), f32, "gradient")),
+        ("last_token", lambda n: _last_token((8 * n, 128, 1024), f32, mode)),
+        ("linear_glu", lambda n: products.gated((256 * n, 512, 512), jnp.bfloat16, mode)),
+    ]
+    for (op, make), size in product(sized, (unit, 10 * unit)):
+        case = make(size)
+        yield replace(case, label=f"{op}: {case.label}")
+
+
 def _products(
     case: Callable[..., Case], dtype: DTypeLike, table: Callable[[], Iterable[Case]]
 ) -> Suite:
@@ -213,6 +232,7 @@ SUITES = {
     "linear_glu": _products(products.gated, jnp.bfloat16, products.gated_table),
     "matmul_shared": _products(products.shared, jnp.float32, products.shared_table),
     "layers": Suite(None, layers.table, lambda: layers.table()[:1]),
+    "scaling": Suite(None, partial(_scaling_table, 16), partial(_scaling_table, 2)),
     "bigvgan": Suite(
         None,
         vocoder.gpu_table,

@@ -5,6 +5,7 @@ things below, and each name stands for a harmless record of ours.
 """
 
 import io
+import math
 import pickle
 import pickletools
 import zipfile
@@ -27,6 +28,7 @@ _STORAGE_DTYPES = {
     "BoolStorage": np.bool_,
 }
 _MAX_PICKLE_BYTES = 64 << 20
+_MAX_COMPRESSION = 8  # torch does not compress, and weights hardly can be
 
 
 class _Storage(NamedTuple):
@@ -48,9 +50,8 @@ class Tensor(NamedTuple):
         with _reporting(archive.filename):
             data = archive.read(member)
             strides = [stride * stored.itemsize for stride in self.strides]
-            return np.array(
-                np.ndarray(self.shape, stored, data, self.offset * stored.itemsize, strides), dtype
-            )
+            view = np.ndarray(self.shape, stored, data, self.offset * stored.itemsize, strides)
+            return np.array(view, dtype)
 
 
 def _tensor(storage: Any, offset: Any, shape: Any, strides: Any, *_: Any) -> Tensor:
@@ -64,6 +65,8 @@ def _tensor(storage: Any, offset: Any, shape: Any, strides: Any, *_: Any) -> Ten
         raise ValueError(
             f"a tensor of shape {shape} reaches element {end} of {storage.member}, which has {size}"
         )
+    if math.prod(shape) > size:
+        raise ValueError(f"a tensor of shape {shape} is larger than {storage.member}")
     return Tensor(storage, offset, tuple(shape), tuple(strides))
 
 
@@ -114,6 +117,9 @@ def open_torch_file(path: Path) -> Iterator[Any]:
                     "it is truncated, or is not in the zip format of torch 1.6 and later"
                 )
             archive = zipfile.ZipFile(file)
+            unpacked = sum(member.file_size for member in archive.infolist())
+            if unpacked > _MAX_PICKLE_BYTES + _MAX_COMPRESSION * path.stat().st_size:
+                raise ValueError(f"it claims to unpack to {unpacked} bytes")
             contents = _unpickle(archive)
         yield contents
 

@@ -1,7 +1,9 @@
 """The Snake activation, plain and between an upsampling and a downsampling filter."""
 
+from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -12,7 +14,15 @@ from jaxkern._core.arguments import as_axis, as_flag, as_float, as_integers
 from jaxkern._core.custom_call import CustomCall
 from jaxkern._core.derivatives import Mask, nonlinear
 from jaxkern._core.primitive import Implementation
-from jaxkern._core.types import arithmetic_dtype, spread_over_rows, unless_kernel_float, with_size
+from jaxkern._core.types import (
+    arithmetic_dtype,
+    joint_spec,
+    result_type,
+    spread_over_rows,
+    unless_kernel_float,
+    with_result_type,
+    with_size,
+)
 from jaxkern.ops.resampling import Resampler, hold_last, is_before
 
 
@@ -161,7 +171,12 @@ def _snake_formula(
     return [_activate(x.astype(alpha.dtype), alpha, beta, log_scale).astype(x.dtype)]
 
 
-def _anti_alias_formula(
+def _anti_alias_formula(*operands: Array, **params: Any) -> list[Array]:
+    (result,) = _anti_alias_results(*map(jax.typeof, operands), **params)
+    return [with_result_type(partial(_resample_around_snake, **params), result, *operands)]
+
+
+def _resample_around_snake(
     x: Array,
     alpha: Array,
     beta: Array,
@@ -171,9 +186,9 @@ def _anti_alias_formula(
     log_scale: bool,
     up: Resampler,
     down: Resampler,
-) -> list[Array]:
+) -> Array:
     if x.shape[axis] == 0:
-        return [x]
+        return x
     signal = x.astype(alpha.dtype)
     if lengths is not None:
         lengths = lengths.clip(0, x.shape[axis])
@@ -186,7 +201,7 @@ def _anti_alias_formula(
     y = down.downsample(phases, axis)
     if lengths is not None:
         y = jnp.where(is_before(_output_length(lengths, up, down), y, axis), y, 0)
-    return [y.astype(x.dtype)]
+    return y.astype(x.dtype)
 
 
 def _output_length(length: Any, up: Resampler, down: Resampler) -> Any:
@@ -197,7 +212,8 @@ def _anti_alias_results(
     x: ShapedArray, *_: Any, axis: int, up: Resampler, down: Resampler, **__: Any
 ) -> list[ShapedArray]:
     shape = with_size(x.shape, axis, _output_length(x.shape[axis], up, down))
-    return [x.update(shape=shape, weak_type=False)]
+    spec = joint_spec([x], None if up.ratio == down.ratio else axis)
+    return [result_type([x], shape, x.dtype, spec)]
 
 
 def _anti_alias_plan(
@@ -212,7 +228,7 @@ def _anti_alias_plan(
         "up_filter": np.array(up.taps, np.float32),
         "down_filter": np.array(down.taps, np.float32),
     }
-    return CustomCall(attributes, axis)
+    return CustomCall(attributes, axis, gathers=True)
 
 
 def _partial_sums(x: ShapedArray, *_: Any, live: Mask, axis: int, **__: Any) -> list[ShapedArray]:
@@ -232,6 +248,6 @@ _snake = nonlinear(
     "snake",
     formula=_snake_formula,
     results=lambda x, *_, **__: [x.update(weak_type=False)],
-    plan=lambda *_, **params: CustomCall(params, params["axis"]),
+    plan=lambda *_, **params: CustomCall(params, params["axis"], gathers=True),
     cotangent_workspaces=_partial_sums,
 )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -23,6 +24,7 @@ from jaxkern._core.types import (
     joint_spec,
     result_type,
     unless_whole_bytes,
+    with_result_type,
     with_size,
 )
 
@@ -141,7 +143,7 @@ def _stack_results(
 ) -> list[ShapedArray]:
     shape = with_size(operands[0].shape, axis, count)
     weak = all(operand.weak_type and operand.dtype == dtype for operand in operands)
-    return [result_type(operands, shape, dtype, joint_spec(operands, axis), weak_type=weak)]
+    return [result_type(operands, shape, dtype, joint_spec(operands), weak_type=weak)]
 
 
 def _stack_plan(
@@ -201,9 +203,12 @@ def _stack_transpose(
 def _unstack_formula(
     stacked: Array, *, axis: int, slots: Sequence[int], dtypes: Sequence[Any]
 ) -> list[Array]:
+    results = _unstack_results(jax.typeof(stacked), axis=axis, dtypes=[stacked.dtype] * len(slots))
     return [
-        lax.index_in_dim(stacked, slot, axis).astype(dtype)
-        for slot, dtype in zip(slots, dtypes, strict=True)
+        with_result_type(partial(lax.index_in_dim, index=slot, axis=axis), result, stacked).astype(
+            dtype
+        )
+        for slot, result, dtype in zip(slots, results, dtypes, strict=True)
     ]
 
 

@@ -23,14 +23,14 @@ struct Shared {
 };
 
 // Multiplies with the instructions for the way that the operands lie.
-template <class T, class Tile, int kCount, class F>
-__device__ __forceinline__ void multiply_any_order(const Parameters& p, float (&sums)[kCount],
+template <class T, class Tile, class F>
+__device__ __forceinline__ void multiply_any_order(const Parameters& p, typename Tile::Sums& sums,
                                                    int box_row, Ring<Tile>& ring, F on_issued) {
   const auto multiply = [&]<Major kA, Major kB>() {
     multiply_tile<T, kA, kB>(sums, box_row, p.steps, ring, on_issued);
   };
   if constexpr (Tile::kParts == 2) {
-    multiply_split_tile(sums, box_row, p.steps, ring);
+    multiply_split_tile(sums[0], box_row, p.steps, ring);
   } else if constexpr (sizeof(T) == 4) {
     multiply.template operator()<Major::K, Major::K>();
   } else {
@@ -62,7 +62,8 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
   Ring<Tile> ring{shared.stages, shared.barriers, unsigned(p.cluster)};
   const int first = cute::cluster_id_in_grid().x, clusters = cute::cluster_grid_dims().x;
   constexpr bool kMovesRegisters = Tile::kConsumers > 1;  // their sums need more than a fair share
-  constexpr int kProducerRegisters = Tile::kParts == 2 ? 24 : 40;
+  constexpr int kProducerRegisters =
+      Tile::kParts == 2 || sizeof(typename Tile::Sums) > 512 ? 24 : 40;
   if (consumer < 0) {
     if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
     if (threadIdx.x < kWarp && cute::elect_one_sync()) {
@@ -76,7 +77,7 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
       cutlass::arch::warpgroup_reg_alloc<(504 - kProducerRegisters) / 2>();
     Epilogue<T, Tile> epilogue(p, shared.staging[threadIdx.x / kWarp - 4], shared.biases[consumer],
                                consumer);
-    float sums[Tile::kColumns / 2];
+    typename Tile::Sums sums;
     constexpr int kTurns = Tile::kTakesTurns ? 2 : 1, kTurnBarrier = Tile::kConsumers;
     for (int index = first + consumer % kTurns * clusters; index < p.schedule.count();
          index += kTurns * clusters) {
@@ -85,7 +86,7 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
         ring.skip(p.steps);
         cutlass::arch::NamedBarrier::sync(256, kTurnBarrier + consumer);
       }
-      multiply_any_order<T>(p, sums, consumer % Tile::kBoxesDown, ring, [&] {
+      multiply_any_order<T>(p, sums, consumer % Tile::kSharers, ring, [&] {
         if (Tile::kTakesTurns && index + clusters < p.schedule.count()) {
           cutlass::arch::NamedBarrier::arrive(256, kTurnBarrier + 1 - consumer);
         }

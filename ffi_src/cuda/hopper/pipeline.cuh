@@ -34,7 +34,7 @@ struct Barriers {
   __device__ __forceinline__ void init(int cluster) {
     for (int stage = 0; stage < Tile::kStages; ++stage) {
       full[stage].init(1);
-      empty[stage].init(4 * Tile::kBoxesDown * cluster);
+      empty[stage].init(4 * Tile::kSharers * cluster);
     }
     cutlass::arch::fence_barrier_init();
   }
@@ -112,8 +112,8 @@ __device__ __forceinline__ void load_tile(const Parameters& p, Position tile, in
 }
 
 // A consumer warpgroup's part of one tile. One step's products stay in flight while the next start.
-template <class T, Major kA, Major kB, class Tile, int kCount, class F>
-__device__ __forceinline__ void multiply_tile(float (&sums)[kCount], int box_row, int steps,
+template <class T, Major kA, Major kB, class Tile, class F>
+__device__ __forceinline__ void multiply_tile(typename Tile::Sums& sums, int box_row, int steps,
                                               Ring<Tile>& ring, F on_issued) {
   const Descriptor<kA> a(&ring.stages->a[0][box_row]);
   const Descriptor<kB> b(ring.stages->b[0]);
@@ -122,7 +122,10 @@ __device__ __forceinline__ void multiply_tile(float (&sums)[kCount], int box_row
   for (int step = 0; step < steps; ++step, ring.advance()) {
     const int stage = ring.acquire();
     cute::warpgroup_arrive();
-    wgmma<T>(sums, a + stage, b + stage, step > 0);
+#pragma unroll
+    for (int i = 0; i < Tile::kOwnBoxesDown; ++i) {
+      wgmma<T>(sums[i], a + (stage + i * kBoxBytes), b + stage, step > 0);
+    }
     cute::warpgroup_commit_batch();
     cute::warpgroup_wait<1>();
     if (step > 0) ring.release_previous();

@@ -27,10 +27,9 @@ struct Copies {
   Divisor<uint32_t> lines;
 };
 
-// To the nearest TF32, except that the largest numbers stay finite.
-__device__ __forceinline__ float round_to_tf32(float x) {
+__device__ __forceinline__ float to_tf32(float x, bool to_nearest) {
   constexpr uint32_t kDropped = (1 << 13) - 1;
-  const uint32_t half = fabsf(x) < 0x1.ffcp127f ? kDropped / 2 + 1 : 0;
+  const uint32_t half = to_nearest ? kDropped / 2 + 1 : 0;
   return isnan(x) ? NAN : bit_cast<float>((bit_cast<uint32_t>(x) + half) & ~kDropped);
 }
 
@@ -59,8 +58,9 @@ __global__ void __launch_bounds__(kThreads) copy_kernel(const __grid_constant__ 
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       const float x = copy.transposes ? loaded[j][i] : loaded[i][j];
-      high[j] = round_to_tf32(x);
-      low[j] = round_to_tf32((x - high[j]) * kLowScale);
+      const bool to_nearest = fabsf(x) < 0x1.ffcp127f;  // the largest must not round to infinity
+      high[j] = to_tf32(x, to_nearest);
+      low[j] = to_tf32((x - high[j]) * kLowScale, to_nearest);
     }
     float* const to = copy.to.at<float>(entry, row + i, line * copies.parts * kDepth + in_line);
     high.store(to);

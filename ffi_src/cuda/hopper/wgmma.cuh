@@ -67,10 +67,12 @@ __device__ __forceinline__ void wgmma(float (&sums)[kCount], Descriptor<kA> a, D
 }
 
 // Keeps the compiler from moving uses of these registers across a wait for wgmma.
-template <int kCount>
-__device__ __forceinline__ void fence(float (&sums)[kCount]) {
+__device__ __forceinline__ void fence(float& sum) { cute::warpgroup_fence_operand(sum); }
+
+template <class Element, int kCount>
+__device__ __forceinline__ void fence(Element (&sums)[kCount]) {
 #pragma unroll
-  for (float& sum : sums) cute::warpgroup_fence_operand(sum);
+  for (Element& element : sums) fence(element);
 }
 
 }  // namespace jaxkern::hopper

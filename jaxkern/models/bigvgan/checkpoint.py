@@ -39,7 +39,7 @@ def load(folder: str | os.PathLike[str], *, dtype: DTypeLike = jnp.float32) -> G
     try:
         config = json.loads(_checked(folder / _CONFIG).read_bytes())
         model = Architecture(config)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"{folder / _CONFIG}: {error}") from error
 
     if (path := folder / _SAVED).exists():

@@ -1,0 +1,20 @@
+"""What `jax.export` must be told about our custom calls."""
+
+import jax
+
+from jaxkern._core.library import LIBRARIES, target_name
+
+
+def export_checks() -> list[jax.export.DisabledSafetyCheck]:
+    """The `disabled_checks` for `jax.export`, which refuses custom calls that it does not know.
+
+    The exported program runs wherever this or a later version of jaxkern has been imported.
+
+    >>> import jax.numpy as jnp, jaxkern
+    >>> x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 8"), jnp.float32)
+    >>> exported = jax.export.export(jax.jit(jaxkern.geglu), disabled_checks=export_checks())(x)
+    >>> exported.call(jnp.ones((3, 8))).shape
+    (3, 4)
+    """
+    kernels = sorted(set().union(*(library.kernels for library in LIBRARIES.values())))
+    return [jax.export.DisabledSafetyCheck.custom_call(target_name(name)) for name in kernels]

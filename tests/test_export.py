@@ -1,0 +1,171 @@
+"""`jax.export` with symbolic sizes, the programs that earlier releases stored, and JAX's cache."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import export
+
+import jaxkern
+from jaxkern._core.library import LIBRARIES
+from jaxkern.models import bigvgan
+from op_table import BATCH, ROWS, Operand
+from support import PLATFORM, ROOT, TINY, assert_close, needs_cuda_build, normal, run_python
+from test_transforms import batch_mesh, mesh_devices, shard
+
+rows = pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
+STORED = ROOT / "tests/data/exports"
+
+
+def implementation_on(platform, row):
+    return row.route("forward", platform)[0]
+
+
+def shape_of(operand, batch, time):
+    """The table's axes of size 7 and 5 are time."""
+    sizes = {7: time, 5: time + 2}
+    first, *rest = (sizes.get(n, n) for n in operand.shape)
+    return (first if operand.shared else batch, *rest)
+
+
+def export_row(row, platform):
+    sizes = export.symbolic_shape("batch, time")
+    types = [
+        jax.ShapeDtypeStruct(shape_of(o, *sizes), np.int32 if o.high else np.float32)
+        for o in row.operands
+    ]
+    f = jax.jit(partial(row.function, implementation=implementation_on(platform, row)))
+    return export.export(f, platforms=[platform], disabled_checks=jaxkern.export_checks())(*types)
+
+
+def sample(row, rng, batch, time):
+    return [Operand(shape_of(o, batch, time), high=o.high).sample(rng) for o in row.operands]
+
+
+def value_and_gradients(f, row):
+    floats = [n for n, operand in enumerate(row.operands) if operand.high is None]
+    gradient = jax.grad(lambda *arrays: jnp.sin(f(*arrays)).sum(), floats)
+    return jax.jit(lambda *arrays: (f(*arrays), gradient(*arrays)))
+
+
+def assert_is_the_formula(exported, row, arrays):
+    formula = partial(row.function, implementation="xla")
+    assert_close(*(value_and_gradients(f, row)(*arrays) for f in (exported.call, formula)))
+
+
+@rows
+def test_a_round_trip_with_symbolic_batch_and_time(row, rng):
+    exported = export.deserialize(export_row(row, PLATFORM).serialize(vjp_order=1))
+    for batch, time in [(1, 1), (3, 300)]:
+        assert_is_the_formula(exported, row, sample(row, rng, batch, time))
+
+
+@needs_cuda_build
+@rows
+def test_a_symbolic_export_for_cuda_has_the_kernels(row):
+    exported = export_row(row, "cuda")
+    for program, kernels in ((exported, row.forward), (exported.vjp(), row.cotangent)):
+        assert all(f"@jaxkern_{kernel}_v" in program.mlir_module() for kernel in kernels)
+
+
+@rows
+def test_a_symbolic_export_on_sharded_input(row, rng):
+    arrays = sample(row, rng, BATCH, 9)
+    sharded, _ = shard(row, arrays, batch_mesh(jax.sharding.AxisType.Auto))
+    platform = "cuda" if mesh_devices()[0].platform == "gpu" else "cpu"
+    assert_is_the_formula(export_row(row, platform), row, sharded)
+
+
+def test_the_generator_with_symbolic_batch_and_frames(rng):
+    generator = bigvgan.load(TINY)
+    f = jax.jit(lambda mel, lengths: generator(mel, lengths=lengths))
+    shape = export.symbolic_shape("batch, frames, 20")
+    types = jax.ShapeDtypeStruct(shape, np.float32), jax.ShapeDtypeStruct(shape[:1], np.int32)
+    exported = export.export(f, disabled_checks=jaxkern.export_checks())(*types)
+    arguments = normal(rng, (2, 9, 20)), np.int32([9, 4])
+    assert_close(export.deserialize(exported.serialize()).call(*arguments), f(*arguments))
+
+
+def test_without_the_checks_jax_refuses():
+    with pytest.raises(ValueError, match="jaxkern_glu_v1"):
+        export.export(jax.jit(jaxkern.geglu))(np.ones(8, np.float32))
+
+
+def every_pass(row, implementation):
+    """A function of the operands whose program calls all three of the row's kernels."""
+    f = partial(row.function, implementation=implementation)
+
+    def run(*arrays):
+        tangents = [np.zeros(a.shape, jax.float0) if a.dtype == np.int32 else a for a in arrays]
+        return value_and_gradients(f, row)(*arrays), jax.jvp(f, arrays, tuple(tangents))[1]
+
+    return run
+
+
+def stored_arrays(row):
+    rng = np.random.default_rng(0)
+    return [operand.sample(rng) for operand in row.operands]
+
+
+def store(platform, version):
+    """Adds a stored export, as each new version of the targets must. Never replace one."""
+
+    def f(operands):
+        return {
+            r.name: every_pass(r, implementation_on(platform, r))(*operands[r.name]) for r in ROWS
+        }
+
+    exporter = export.export(
+        jax.jit(f), platforms=[platform], disabled_checks=jaxkern.export_checks()
+    )
+    jax.config.update("jax_traceback_in_locations_limit", 0)  # keeps source paths out of it
+    exported = exporter({row.name: stored_arrays(row) for row in ROWS})
+    with (STORED / f"{platform}_v{version}.bin").open("xb") as file:
+        file.write(exported.serialize())
+
+
+@pytest.mark.parametrize("path", sorted(STORED.glob("*.bin")), ids=lambda path: path.stem)
+def test_a_stored_export_still_runs(path):
+    platform = path.stem.partition("_")[0]
+    if platform == "cuda" and PLATFORM != "cuda":
+        pytest.skip("needs a CUDA GPU, and JAX found none")
+    exported = export.deserialize(bytearray(path.read_bytes()))
+    names = jax.tree.unflatten(exported.in_tree, exported.in_avals)[0][0]
+    stored_rows = [row for row in ROWS if row.name in names]
+    operands = {row.name: stored_arrays(row) for row in stored_rows}
+    with jax.default_device(jax.devices(platform)[0]):
+        results = exported.call(operands)
+    for row in stored_rows:
+        assert_close(results[row.name], jax.jit(every_pass(row, "xla"))(*operands[row.name]))
+
+
+@pytest.mark.parametrize("platform", ["cpu", pytest.param("cuda", marks=needs_cuda_build)])
+def test_every_target_is_in_a_stored_export(platform):
+    paths = STORED.glob(f"{platform}_*.bin")
+    text = "".join(export.deserialize(bytearray(p.read_bytes())).mlir_module() for p in paths)
+    assert {
+        name for name in LIBRARIES[platform].kernels if f"@jaxkern_{name}_v1" not in text
+    } == set()
+
+
+def count_cache_hits():
+    events = []
+    jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
+    for row in ROWS:
+        f = every_pass(row, implementation_on(PLATFORM, row))
+        jax.block_until_ready(jax.jit(f)(*stored_arrays(row)))
+    print(*(events.count(f"/jax/compilation_cache/cache_{kind}") for kind in ("hits", "misses")))
+
+
+def test_a_second_process_hits_the_persistent_cache(tmp_path):
+    code = "import test_export; test_export.count_cache_hits()"
+    settings = {
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    first, second = (run_python("-c", code, **settings) for _ in range(2))
+    assert second.returncode == 0, second.stderr
+    hits, misses = map(int, second.stdout.split())
+    assert misses == 0 and hits == sum(map(int, first.stdout.split())) >= len(ROWS)

@@ -1,0 +1,194 @@
+"""Handlers called directly, as an exported program can: a bad call is an error, never a crash.
+
+.ci/sanitize also runs these, to show that no call touches memory out of bounds.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cache
+
+import jax
+import numpy as np
+import pytest
+from jax.extend.mlir import ir
+
+from jaxkern._core.library import LIBRARIES, target_name
+from op_table import ROWS
+from support import PLATFORM, assert_close, lower_for
+from test_export import every_pass, stored_arrays
+
+Type = jax.ShapeDtypeStruct
+DTYPES = {"f32": "float32", "i32": "int32", "ui8": "uint8"}
+ERRORS = (jax.errors.JaxRuntimeError, ValueError)
+
+
+@dataclass(frozen=True)
+class Call:
+    kernel: str
+    operands: list
+    results: list
+    attributes: dict
+
+    def __call__(self, *arrays):
+        arrays = arrays or [np.ones(t.shape, t.dtype) for t in self.operands]
+        call = jax.ffi.ffi_call(target_name(self.kernel), self.results)
+        return jax.device_get(call(*arrays, **self.attributes))
+
+    def with_attribute(self, name, value):
+        attributes = {**self.attributes, name: value}
+        return replace(self, attributes={k: v for k, v in attributes.items() if v is not None})
+
+    def error(self):
+        try:
+            self()
+        except ERRORS as error:
+            assert f"jaxkern {self.kernel}: " in str(error)
+            return str(error)
+
+
+def from_mlir(operation):
+    def types(values):
+        return [Type(tuple(v.type.shape), DTYPES[str(v.type.element_type)]) for v in values]
+
+    def plain(attribute):
+        if isinstance(attribute, ir.BoolAttr | ir.StringAttr):
+            return attribute.value
+        if isinstance(attribute, ir.IntegerAttr):
+            return np.int64(attribute.value)
+        return np.array(list(attribute), np.int64 if "i64" in str(attribute) else np.float32)
+
+    kernel = operation.attributes["call_target_name"].value[len("jaxkern_") : -len("_v1")]
+    attributes = {a.name: plain(a.attr) for a in operation.attributes["mhlo.backend_config"]}
+    return Call(kernel, types(operation.operands), types(operation.results), attributes)
+
+
+@cache
+def valid_calls():
+    """Each kernel's calls in the op table, with the most buffers first."""
+    calls = []
+
+    def visit(operation):
+        if operation.name == "stablehlo.custom_call":
+            calls.append(from_mlir(operation))
+        return ir.WalkResult.ADVANCE
+
+    for row in ROWS:
+        f = every_pass(row, row.route("forward", PLATFORM)[0])
+        module = lower_for(PLATFORM, f, *stored_arrays(row)).compiler_ir()
+        module.operation.walk(visit)
+    calls.sort(key=lambda call: -len(call.operands) - len(call.results))
+    return {
+        kernel: [c for c in calls if c.kernel == kernel] for kernel in {c.kernel for c in calls}
+    }
+
+
+@pytest.fixture(params=sorted(LIBRARIES[PLATFORM].kernels))
+def call(request):
+    return valid_calls()[request.param][0]
+
+
+def with_each_buffer(call, change):
+    for group in ("operands", "results"):
+        buffers = getattr(call, group)
+        for index, buffer in enumerate(buffers):
+            changed = [*buffers[:index], *change(buffer), *buffers[index + 1 :]]
+            yield (group, index - len(buffers)), replace(call, **{group: changed})
+
+
+def accepted(calls):
+    """XLA drops a call that has nothing to write."""
+    return {
+        place for place, call in calls if any(r.size for r in call.results) and not call.error()
+    }
+
+
+def test_the_unchanged_call_runs(call):
+    assert not call.error()
+
+
+WORKSPACE = {("results", -1)}
+ANY_SHAPE = dict.fromkeys(["matmul", "scatter_add", "biased_activation_cotangent"], WORKSPACE)
+
+
+def test_a_buffer_too_few_or_too_many(call):
+    optional = WORKSPACE if call.kernel in ("matmul", "scatter_add") else set()
+    assert accepted(with_each_buffer(call, lambda _: [])) <= optional
+    assert replace(call, operands=call.operands * 2).error()
+    assert replace(call, results=call.results * 3).error()
+
+
+@pytest.mark.parametrize("dtype", ["int8", "complex64"])
+def test_a_buffer_of_another_dtype(call, dtype):
+    calls = with_each_buffer(call, lambda buffer: [Type(buffer.shape, dtype)])
+    if (call.kernel, dtype) == ("stack", "int8"):  # which converts its parts
+        assert accepted(calls) <= {("operands", -3), ("operands", -2)}
+    else:
+        assert not accepted(calls)
+
+
+RESHAPES = {
+    "scalar": lambda shape: (),
+    "longer": lambda shape: (*shape[:-1], 7 * shape[-1]),
+    "more rows": lambda shape: (7 * shape[0], *shape[1:]),
+    "empty": lambda shape: (*shape[:-1], 0),
+}
+
+
+@pytest.mark.parametrize("reshape", RESHAPES)
+def test_a_buffer_of_another_shape(call, reshape):
+    calls = with_each_buffer(call, lambda b: [Type(RESHAPES[reshape](b.shape), b.dtype)])
+    assert accepted(calls) <= ANY_SHAPE.get(call.kernel, set())
+
+
+def test_an_attribute_that_is_missing_or_of_another_type(call):
+    for name in call.attributes:
+        for value in (None, np.float32(0.5)):
+            assert name in call.with_attribute(name, value).error()
+
+
+def strange_values(value):
+    if isinstance(value, bool):
+        return [not value]
+    if isinstance(value, str):
+        return ["", "none", "first", "separate", "absent"]
+    if isinstance(value, np.ndarray):
+        return [value[:1], np.tile(value, 100), -value - 1]
+    return np.int64([0, -1, -2, 1, 2**31, 2**32 + 2, -(2**63), 2**63 - 1])
+
+
+def test_attributes_with_strange_values(call):
+    """Some of these make another valid call, so this looks for crashes."""
+    for name, value in {**call.attributes, "axis_shown_last": np.int64(0)}.items():
+        errors = [call.with_attribute(name, v).error() for v in strange_values(value)]
+        assert any(errors) or isinstance(value, bool)
+
+
+X, ALPHA = np.ones((6, 2), np.float32), np.float32([[1, 2]])
+TAPS = np.full(12, 1 / 12, np.float32)
+SNAKE = Call(
+    "anti_alias_snake",
+    [Type(a.shape, a.dtype) for a in (X, ALPHA, ALPHA)],
+    [Type(X.shape, X.dtype)],
+    {"axis": np.int64(-2), "log_scale": False, "has_lengths": False}
+    | {"up_ratio": np.int64(2), "down_ratio": np.int64(2), "up_filter": TAPS, "down_filter": TAPS},
+)
+
+
+def test_a_direct_call_gives_the_value():
+    assert_close(SNAKE(X, ALPHA, ALPHA), X + np.sin(ALPHA) ** 2 / ALPHA)
+
+
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        (replace(SNAKE, operands=SNAKE.operands[:2]), "operand beta is missing"),
+        (replace(SNAKE, operands=SNAKE.operands * 2), "got 6 operands and 1 results, expected 3"),
+        (replace(SNAKE, operands=SNAKE.results * 3), "alpha has shape [6, 2], expected [1, 2]"),
+        (replace(SNAKE, results=[Type(X.shape, "int32")]), "y has dtype int32, expected float32"),
+        (SNAKE.with_attribute("axis", np.int64(-3)), "has no axis -3"),
+        (SNAKE.with_attribute("up_filter", TAPS[:3]), "up_filter has 3 taps"),
+        (SNAKE.with_attribute("down_ratio", np.int64(0)), "down_ratio is 0"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_error_says_what_is_wrong(bad, message):
+    assert message in bad.error()

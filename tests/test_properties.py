@@ -1,0 +1,167 @@
+"""Random shapes, dtypes, axes and options against torch, and the adjoint identity."""
+
+from functools import partial
+
+import jax
+import numpy as np
+from hypothesis import assume, given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as numpy_st
+
+import jaxkern
+import torch_reference as reference
+from support import FLOATS, PLATFORM, assert_close, derivatives, normal, wide
+from test_gather import torch_take
+
+torch = reference.torch
+# Small sizes, and those around the widths of vectors, warps and tiles.
+sizes = st.integers(1, 9) | st.sampled_from([15, 16, 17, 31, 32, 33, 64, 65, 130])
+dtypes = st.sampled_from(FLOATS)
+activations = st.sampled_from(sorted(reference.ACTIVATIONS))
+rngs = st.integers(0, 2**32).map(np.random.default_rng)
+
+
+def shapes(least, most=4):
+    lists = st.lists(sizes, min_size=least, max_size=most)
+    return lists.filter(lambda shape: np.prod(shape) < 50_000).map(tuple)
+
+
+def axes(rank):
+    return st.integers(-rank, rank - 1)
+
+
+def resized(shape, axis, size):
+    shape = list(shape)
+    shape[axis] = size
+    return tuple(shape)
+
+
+def check(rng, ours, theirs, primals, *, implementation="ffi", roundings=0):
+    """`roundings` counts those that a derivative passes through besides its last."""
+    ours = partial(ours, implementation=implementation)
+    result = jax.eval_shape(ours, *primals)
+    tangents = [normal(rng, p.shape, p.dtype) for p in primals]
+    cotangent = normal(rng, result.shape, result.dtype)
+    value, tangent, gradients = derivatives(ours, primals, tangents, cotangent)
+    eps = max(float(jax.numpy.finfo(a.dtype).eps) for a in (*primals, result))
+
+    # <J t, g> = <t, J' g>, within the rounding of the terms.
+    pairs = [(tangent, cotangent), *zip(gradients, tangents, strict=True)]
+    left, *right = (wide(a) * wide(b) for a, b in pairs)
+    slack = max(eps, 2e-6) * sum(abs(terms).sum() for terms in (left, *right))
+    assert abs(left.sum() - sum(terms.sum() for terms in right)) <= (1 + roundings) * slack + 1e-6
+
+    expected = reference.derivatives(theirs, primals, tangents, cotangent)
+    for n, (a, e) in enumerate(
+        zip(jax.tree.leaves((value, tangent, gradients)), jax.tree.leaves(expected), strict=True)
+    ):
+        # A result of a few elements may cancel, so errors are judged against at least 1.
+        tolerance = max(1e-5, roundings * eps if n else 0)
+        assert_close(a, e, tolerance * max(1, 1 / max(abs(e).max(), 1e-30)))
+
+
+@given(st.data(), rngs, shapes(1), dtypes, st.booleans(), st.integers(1, 2))
+def test_snake(data, rng, shape, dtype, log_scale, count):
+    options = {"channel_axis": data.draw(axes(len(shape))), "log_scale": log_scale}
+    parameters = rng.uniform(0.5, 1.5, (count, shape[options["channel_axis"]])).astype(np.float32)
+    ours, theirs = (partial(f, **options) for f in (jaxkern.snake, reference.snake))
+    check(rng, ours, theirs, [normal(rng, shape, dtype), *parameters])
+
+
+@given(st.data(), rngs, shapes(2), dtypes, st.sampled_from([-1, -2]), st.booleans())
+def test_anti_alias_snake(data, rng, shape, dtype, channel_axis, is_tuned):
+    options = {"channel_axis": channel_axis, "log_scale": data.draw(st.booleans())}
+    for stage in () if is_tuned else ("up", "down"):
+        ratio = options[f"{stage}_ratio"] = data.draw(st.integers(1, 8))
+        taps = data.draw(st.integers(2 * ratio if stage == "up" else 2, 24))
+        options[f"{stage}_filter"] = rng.dirichlet(np.ones(taps))
+    parameters = rng.uniform(0.5, 1, (2, shape[channel_axis])).astype(np.float32)
+    ops = jaxkern.anti_alias_snake, reference.anti_alias_snake
+    check(rng, *(partial(f, **options) for f in ops), [normal(rng, shape, dtype), *parameters])
+
+
+@given(st.data(), rngs, shapes(1), dtypes, activations, st.booleans())
+def test_glu(data, rng, shape, dtype, activation, is_packed):
+    if is_packed:
+        axis = data.draw(axes(len(shape)))
+        options = {"activation": activation, "axis": axis, "gate_first": data.draw(st.booleans())}
+        ours, theirs = (partial(f, **options) for f in (jaxkern.glu, reference.glu))
+        check(rng, ours, theirs, [normal(rng, resized(shape, axis, 2 * shape[axis]), dtype)])
+    else:
+        check(
+            rng,
+            lambda x, gate, **kw: jaxkern.glu(x, gate=gate, activation=activation, **kw),
+            partial(reference.glu, activation=activation),
+            list(normal(rng, (2, *shape), dtype)),
+        )
+
+
+@given(rngs, numpy_st.mutually_broadcastable_shapes(num_shapes=2, max_dims=4, max_side=17), dtypes)
+def test_add(rng, shapes, dtype):
+    primals = [np.asarray(normal(rng, shape, dtype)) for shape in shapes.input_shapes]
+    check(rng, jaxkern.add, lambda x, y: x + y, primals)
+
+
+@given(st.data(), rngs, shapes(0, 3), st.lists(dtypes, min_size=1, max_size=5))
+def test_stack(data, rng, shape, part_dtypes):
+    axis = data.draw(axes(len(shape) + 1))
+    check(
+        rng,
+        lambda *parts, **kw: jaxkern.stack(parts, axis, **kw),
+        lambda *parts: torch.stack(parts, axis),
+        [np.asarray(normal(rng, shape, dtype)) for dtype in part_dtypes],
+    )
+
+
+@given(st.data(), rngs, shapes(1), sizes, dtypes, st.sampled_from(["fill", "clip"]))
+def test_take_along_axis(data, rng, shape, picks, dtype, mode):
+    axis = data.draw(axes(len(shape)))
+    table, at = ([data.draw(st.sampled_from([n, 1])) for n in shape] for _ in range(2))
+    assume(np.prod(resized(shape, axis, picks)) < 200_000)
+    length = shape[axis]
+    indices = rng.integers(-length - 2, length + 2, resized(at, axis, picks))
+    options = {"indices": indices, "axis": axis, "mode": mode}
+    ours = partial(jaxkern.take_along_axis, fill_value=0, **options)
+    primals = [normal(rng, resized(table, axis, length), dtype)]
+    check(rng, ours, partial(torch_take, **options), primals)
+
+
+@given(rngs, st.tuples(sizes, sizes, sizes), dtypes, st.booleans())
+def test_last_token(rng, shape, dtype, by_mask):
+    lengths = rng.integers(1, shape[1] + 1, shape[0])
+    options = {"mask": np.arange(shape[1]) < lengths[:, None]} if by_mask else {"lengths": lengths}
+    check(
+        rng,
+        partial(jaxkern.last_token, **options),
+        lambda x: x[range(shape[0]), (lengths - 1).tolist()],
+        [normal(rng, shape, dtype)],
+    )
+
+
+@given(
+    rngs,
+    numpy_st.mutually_broadcastable_shapes(num_shapes=2, max_dims=2, max_side=3),
+    st.tuples(sizes, sizes, sizes),
+    dtypes,
+    st.sampled_from([None, "sigmoid", "gelu_erf", "gelu_tanh", "silu"]),
+    st.booleans(),
+    st.booleans(),
+)
+def test_products(rng, batches, size, dtype, activation, is_gated, has_bias):
+    m, k, n = size
+    n *= 1 + (is_gated := is_gated and activation is not None)
+    op = jaxkern.linear_glu if is_gated else jaxkern.matmul
+
+    def ours(a, b, bias=None, **options):
+        return op(a, b, bias=bias, activation=activation, precision="highest", **options)
+
+    def theirs(a, b, bias=0):
+        if is_gated:
+            return reference.glu(a @ b + bias, activation=activation)
+        return reference.ACTIVATIONS.get(activation, lambda z: z)(a @ b + bias)
+
+    left, right = batches.input_shapes
+    shapes = [(*left, m, k), (*right, k, n), (n,)][: 2 + has_bias]
+    primals = [normal(rng, shape, dtype, k**-0.25) for shape in shapes]
+    implementation = "ffi" if PLATFORM == "cuda" else None
+    check(rng, ours, theirs, primals, implementation=implementation, roundings=2 * bool(activation))
