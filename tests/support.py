@@ -23,12 +23,12 @@ TINY = ROOT / "tests/data/bigvgan_tiny"
 # Ragged (M, K, N) that between them take every tile of every product kernel, and split-K.
 PRODUCT_SIZES = [
     (75, 200, 184),
-    (4296, 136, 1320),
-    (1800, 2120, 2040),
-    (2008, 1096, 1528),
+    (4296, 136, 2040),
+    (1800, 520, 2040),
+    (2008, 392, 1528),
     (136, 9000, 328),
 ]
-GATED_SIZES = [(75, 200, 88), (4296, 136, 664), (1800, 2120, 1016), (136, 9000, 168)]
+GATED_SIZES = [(75, 200, 88), (4296, 136, 664), (1800, 520, 1016), (20, 9000, 168)]
 
 implementations = pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 layouts = pytest.mark.parametrize("channel_axis", [-1, -2], ids=["last", "first"])

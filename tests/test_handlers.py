@@ -136,7 +136,8 @@ RESHAPES = {
 @pytest.mark.parametrize("reshape", RESHAPES)
 def test_a_buffer_of_another_shape(call, reshape):
     calls = with_each_buffer(call, lambda b: [Type(RESHAPES[reshape](b.shape), b.dtype)])
-    assert accepted(calls) <= ANY_SHAPE.get(call.kernel, set())
+    is_batch = reshape == "more rows" and call.kernel == "matmul_shared"  # both operands shared
+    assert accepted(calls) <= ({("results", -1)} if is_batch else ANY_SHAPE.get(call.kernel, set()))
 
 
 def test_an_attribute_that_is_missing_or_of_another_type(call):

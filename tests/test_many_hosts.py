@@ -40,9 +40,7 @@ def step(generator, batch):
     return value, gradient, jax.tree.map(lambda p, g: p - 0.1 * g, generator, gradient)
 
 
-def run_host(port, index, path):
-    address = f"127.0.0.1:{port}"
-    jax.distributed.initialize(address, 2, index, coordinator_bind_address=address)
+def run_host(index, path):
     mesh = jax.sharding.Mesh(jax.devices(), ("batch",))
     generator, batch = inputs()
     own = [array[2 * index : 2 * index + 2] for array in batch]
@@ -61,11 +59,16 @@ def run_host(port, index, path):
 def test_two_hosts_match_one(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
     paths = [tmp_path / f"{index}.npz" for index in range(2)]
 
     def start(index):
-        code = f"import test_many_hosts as t; t.run_host({port}, {index}, {str(paths[index])!r})"
+        code = f"""
+import jax
+jax.distributed.initialize({address!r}, 2, {index}, coordinator_bind_address={address!r})
+import test_many_hosts
+test_many_hosts.run_host({index}, {str(paths[index])!r})
+"""
         return run_python(
             "-c", code, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2", no_proxy="127.0.0.1"
         )

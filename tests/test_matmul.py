@@ -16,6 +16,7 @@ from jaxkern.bench.timer import kernel_times
 from support import (
     FLOATS,
     GATED_SIZES,
+    PLATFORM,
     PRODUCT_SIZES,
     assert_close,
     assert_same_bits,
@@ -29,7 +30,7 @@ from support import (
 )
 
 torch = reference.torch
-OURS = "ffi" if jax.default_backend() == "gpu" else None
+OURS = "ffi" if PLATFORM == "cuda" else None
 exact = partial(matmul, precision="highest", implementation=OURS)
 exact_glu = partial(linear_glu, precision="highest", implementation=OURS)
 
@@ -84,7 +85,7 @@ GATED_TILE_SIZES = [(33, 31, 5), GATED_SIZES[0], *on_gpu(*GATED_SIZES[1:])]
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("dtype", "precision", "tiles"),
-    [("bfloat16", None, 4), ("float32", None, 2), ("float32", "highest", 2)],
+    [("bfloat16", None, 4), ("float32", None, 3), ("float32", "highest", 2)],
 )
 def test_those_sizes_take_every_tile_and_split_k(dtype, precision, tiles):
     if not is_hopper():
@@ -308,10 +309,27 @@ def test_a_pre_activation_that_nothing_reads_is_not_written():
 
 
 @needs_cuda_build
-def test_none_chooses_the_kernel_for_16_bit_operands_on_hopper():
-    is_hopper = getattr(jax.devices()[0], "compute_capability", "9.0") == "9.0"
-    assert ("jaxkern_matmul" in cuda_text(matmul, (16, 32), (32, 64))) == is_hopper
-    assert "jaxkern" not in cuda_text(matmul, (16, 32), (32, 64), dtype="float32")
+@pytest.mark.parametrize(
+    ("size", "dtype", "options", "pays"),
+    [
+        ((4096, 4096, 4096), "bfloat16", {}, True),
+        ((4096, 4096, 1024), "bfloat16", {}, False),
+        ((65, 64, 64), "bfloat16", {"activation": "relu"}, True),
+        ((8, 4096, 4096), "float16", {"activation": "relu"}, True),
+        ((8, 512, 512), "float16", {"activation": "relu"}, False),
+        ((4096, 4096, 4096), "float32", {}, False),
+        ((4096, 1024, 512), "float32", {"activation": "relu"}, True),
+        ((512, 1024, 4096), "float32", {"activation": "relu"}, False),
+        ((1024, 1024, 1024), "float32", {"precision": "highest"}, True),
+        ((8, 8192, 8192), "float32", {"precision": "highest"}, False),
+    ],
+    ids=str,
+)
+def test_none_chooses_the_kernel_on_hopper_where_it_pays(size, dtype, options, pays):
+    m, k, n = size
+    may_be_hopper = is_hopper() or (PLATFORM == "cpu" and "90a" in LIBRARIES["cuda"].status)
+    text = cuda_text(partial(matmul, **options), (m, k), (k, n), dtype=dtype)
+    assert ("jaxkern_matmul" in text) == (pays and may_be_hopper)
 
 
 def test_the_cpu_has_no_kernel_and_says_so():

@@ -15,6 +15,7 @@ import pytest
 from jax.sharding import AxisType
 
 import jaxkern
+from jaxkern.ops.matmul import primitive as products
 from op_table import Operand
 from support import assert_close, kernels_in, lower_for, needs_cuda_build, run_python
 
@@ -169,7 +170,9 @@ def test_on_four_cpus(rng, name, kind):
 
 @needs_cuda_build
 @pytest.mark.parametrize(("name", "kind"), INDEPENDENT)
-def test_independent_shards_get_kernels_on_cuda(rng, name, kind):
+def test_independent_shards_get_kernels_on_cuda(monkeypatch, rng, name, kind):
+    monkeypatch.setattr(products, "kernel_pays", lambda *_: True)
+    monkeypatch.setattr(products, "_targets_hopper", lambda _: True)
     layout = LAYOUTS[name]
     with jax.set_mesh(make_mesh(kind, jax.devices("cpu"))):
         placed = jax.device_put(layout.sample(rng), list(layout.specs))
@@ -203,7 +206,8 @@ def test_the_count_of_gathered_elements():
 
 def compile_for_mock_gpus(kind):
     """Runs in a new process, which sees one GPU as four."""
-    jax.config.update("jax_mock_gpu_topology", "4x1x1")
+    products.kernel_pays = products._targets_hopper = lambda *_: True
+    jax.config.update("jax_disable_most_optimizations", True)
     mesh = make_mesh(kind, jax.devices())
     for name in [name for name, its_kind in SETTINGS if its_kind == kind]:
         layout = LAYOUTS[name]
@@ -222,5 +226,5 @@ def compile_for_mock_gpus(kind):
 def test_compiling_for_four_gpus(kind):
     code = f"import test_sharding; test_sharding.compile_for_mock_gpus({kind!r})"
     flags = "--xla_gpu_shard_autotuning=false --xla_gpu_autotune_level=0"
-    process = run_python("-c", code, XLA_FLAGS=flags, XLA_PYTHON_CLIENT_PREALLOCATE="false")
+    process = run_python("-c", code, XLA_FLAGS=flags, JAX_MOCK_GPU_TOPOLOGY="4x1x1")
     assert process.returncode == 0, process.stdout[-500:] + process.stderr[-3000:]

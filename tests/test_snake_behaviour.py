@@ -145,3 +145,12 @@ def test_channels_last_needs_no_copy_between_convolutions():
     compiled = jax.jit(f).lower(*(jax.ShapeDtypeStruct(s, "bfloat16") for s in shapes)).compile()
     assert kernels_in(compiled) == {"anti_alias_snake"}
     assert not re.search(r"4096[\d,]*\]\S* (transpose|copy)\(", compiled.as_text())
+
+
+@pytest.mark.parametrize("channel_axis", [-1, -2])
+def test_parameters_are_not_copied_for_each_batch_entry(channel_axis):
+    def f(*arrays):
+        return jax.jvp(partial(anti_alias_snake, channel_axis=channel_axis), arrays, arrays)
+
+    text = jax.jit(f).lower(np.ones((5, 3, 3)), np.ones(3), np.ones(3)).compile().as_text()
+    assert not re.search(r"f32\[5,(1,3|3,1)\]", text)

@@ -25,16 +25,30 @@ SnakeArgs take_arguments(Call& call, Pass pass, const SnakeFilters* filters) {
   args.rows = x.along(axis);
   args.log_scale = call.attribute<bool>("log_scale");
   args.x = x.data;
-  args.alpha = per_row(call.operand("alpha"));
-  args.beta = per_row(call.operand("beta"));
+
+  // The parameters and their tangents may all leave out the same leading axes, as a size of 1.
+  const Array alpha = call.operand("alpha").of(DType::kFloat32);
+  Shape rows = x.shape.with(axis, 1);
+  for (size_t a = 0; a < std::min(rows.size(), alpha.shape.size()) && alpha.shape[a] == 1; ++a)
+    rows[a] = 1;
+  const auto parameter = [&](const Array& array) {
+    return static_cast<float*>(array.of(alpha.dtype).shaped(rows).data);
+  };
+  args.alpha = parameter(alpha);
+  args.beta = parameter(call.operand("beta"));
+  args.repeats = alpha.size() < args.rows.outer * args.rows.inner;
+  if (args.repeats) {
+    require(args.rows.outer * args.rows.inner <= INT32_MAX, "so many rows need a parameter each");
+    args.period = Divisor<uint32_t>(alpha.size());
+  }
   if (filters && call.attribute<bool>("has_lengths")) {
     args.lengths = static_cast<int32_t*>(
         call.operand("lengths").of(DType::kInt32).shaped(x.shape.with(axis, 1)).data);
   }
   if (pass == Pass::kTangent) {
     if (call.is_live(0)) args.seed = call.operand("x's tangent").like(x).data;
-    if (call.is_live(1)) args.alpha_tangent = per_row(call.operand("alpha's tangent"));
-    if (call.is_live(2)) args.beta_tangent = per_row(call.operand("beta's tangent"));
+    if (call.is_live(1)) args.alpha_tangent = parameter(call.operand("alpha's tangent"));
+    if (call.is_live(2)) args.beta_tangent = parameter(call.operand("beta's tangent"));
   }
   if (pass != Pass::kCotangent) {
     args.out = call.result("y").of(x.dtype).shaped(y_shape).data;

@@ -1,6 +1,7 @@
 // The Snake launchers' arguments.
 #pragma once
 
+#include "common/divisor.h"
 #include "common/dtype.h"
 #include "common/pass.h"
 #include "common/platform.h"
@@ -25,6 +26,9 @@ struct SnakeArgs {
   const int32_t* lengths;  // one for each row, or null. Past its length, a row's results are zero.
   const void* seed;        // the tangent of x, or the cotangent of y
   const float *alpha_tangent, *beta_tangent;
+  // If `repeats`, those four hold only the first rows' values, which come again with this period.
+  bool repeats;
+  Divisor<uint32_t> period;
   void* out;  // y, its tangent, or the cotangent of x
   float *alpha_cotangent, *beta_cotangent;
   // Workspace for the parameter cotangents: `slots` partial sums for each row, one for every

@@ -20,6 +20,7 @@ struct SnakeCoefficients {
 
 template <Pass kPass>
 JAXKERN_INLINE SnakeCoefficients<float> load_coefficients(const SnakeArgs& args, int64_t row) {
+  if (args.repeats) row = args.period.divide(row).remainder;
   float alpha = args.alpha[row], beta = args.beta[row];
   float d_alpha = 1, d_beta = 1;
   if constexpr (kPass == Pass::kTangent) {

@@ -6,6 +6,7 @@
 //   tangent    dy = down(snake'(up x) · up dx)
 //   cotangent  dx = upᵀ(snake'(up x) · downᵀ dy)
 //
+// Samples are made in runs of one phase, which share their taps and most of their inputs.
 // Times count from the tile's start, which is a whole sample of x, of y and of the fast signal.
 #pragma once
 
@@ -20,12 +21,15 @@ struct Window {
 };
 
 struct GeneralTile {
+  static constexpr int kRun = 7;  // odd, so that neighbouring runs start in different banks
+
   SnakeFilters filters;
   Divisor<uint32_t> up_ratio, down_ratio, last_ratio;  // the last is that of the decimating stage
   int span, seed_span, out_span;  // the tile's own samples of x, the seed and the result
   Window x, seed, fast;
-  int phase_size;  // the fast signal is stored by phases of `last_ratio`, so that reads are
-                   // contiguous
+  Divisor<uint32_t> runs;  // in each phase of the fast window
+  int phase_size;          // the fast signal is stored by phases of `last_ratio`, so that reads are
+                           // contiguous
 
   // At least `least` samples of x.
   GeneralTile(const SnakeFilters& f, Pass pass, int least)
@@ -38,7 +42,9 @@ struct GeneralTile {
     last_ratio = Divisor<uint32_t>(last.ratio);
     seed_span = transposed ? f.output_length(span) : span,
     out_span = transposed ? span : f.output_length(span);
-    fast = {last.centre, last.ratio * (out_span - 1) + last.taps};
+    const int reached = last.ratio * (round_up(out_span, kRun) - 1) + last.taps;
+    runs = Divisor<uint32_t>(ceil_div(reached, f.up.ratio * kRun));
+    fast = {last.centre, int(runs.value()) * f.up.ratio * kRun};
     phase_size = ceil_div(fast.count, last.ratio) | 1;
     const auto around = [&](const Resampler& r) {
       const int before = ceil_div(fast.before + r.taps - r.centre, r.ratio);
@@ -48,8 +54,13 @@ struct GeneralTile {
     seed = pass == Pass::kForward ? Window{} : around(transposed ? f.down : f.up);
   }
 
-  JAXKERN_INLINE int fast_size() const { return phase_size * last_ratio.value(); }
-  JAXKERN_INLINE int size() const { return x.count + seed.count + fast_size(); }
+  JAXKERN_INLINE int fast_runs() const { return runs.value() * filters.up.ratio; }
+
+  // The outputs take the place of x and the seed.
+  JAXKERN_INLINE int slow_size() const {
+    return std::max(x.count + seed.count, round_up(out_span, kRun));
+  }
+  JAXKERN_INLINE int size() const { return slow_size() + phase_size * last_ratio.value(); }
 };
 
 // One row of a tile, or one in each lane of V. Its samples are `pitch` apart in each array.
@@ -67,60 +78,120 @@ struct GeneralRow {
 
   JAXKERN_INLINE V* x() const { return memory; }
   JAXKERN_INLINE V* seed() const { return memory + tile.x.count * pitch; }
-  JAXKERN_INLINE V* fast() const { return seed() + tile.seed.count * pitch; }
+  JAXKERN_INLINE V* fast() const { return memory + tile.slow_size() * pitch; }
+  JAXKERN_INLINE V* out() const { return memory; }
 
-  // Makes and stores entry i of the fast signal's window.
-  JAXKERN_INLINE void activate(int i) {
+  // Makes and stores a run of the fast signal's window.
+  JAXKERN_INLINE void activate_run(int index) {
     const auto& [up, down] = tile.filters;
-    const int wanted = i - tile.fast.before, last = left * up.ratio - 1;
-    const int n = std::min(first ? std::max(wanted, 0) : wanted, last);
-    const V u = interpolate(up, tile.up_ratio, x(), tile.x, n, false, false);
-    V v{};
-    if constexpr (kPass == Pass::kForward) {
-      v = activation(u, V{});
-    } else if constexpr (kPass == Pass::kTangent) {
-      v = activation(u, interpolate(up, tile.up_ratio, seed(), tile.seed, n, false, false));
-    } else if (n == wanted) {
-      const ParameterSums<V> before = activation.sums;
-      v = activation(
-          u, interpolate(down, tile.down_ratio, seed(), tile.seed, n, first && n == 0, n == last));
-      if (n < 0 || n >= tile.span * up.ratio) activation.sums = before;  // a neighbour's
+    const auto [phase, run] = tile.runs.divide(index);
+    const int i = phase + run * kRun * up.ratio, n = i - tile.fast.before;
+    // With unequal ratios, the cotangent's samples fall on different phases of the other filter.
+    if ((first && n <= 0) || n + (kRun - 1) * up.ratio >= left * up.ratio - 1 ||
+        (kTransposed && up.ratio != down.ratio)) {
+      JAXKERN_NO_UNROLL
+      for (int j = 0; j < kRun; ++j) activate_anywhere(i + j * up.ratio);
+      return;
     }
-    const auto [position, phase] = tile.last_ratio.divide(i);
-    fast()[int(phase * tile.phase_size + position) * pitch] = v;
+    V u[kRun] = {}, seeds[kRun] = {};
+    interpolate(u, up, tile.up_ratio, x(), tile.x, n);
+    if constexpr (kPass != Pass::kForward) {
+      interpolate(seeds, kTransposed ? down : up, tile.up_ratio, seed(), tile.seed, n);
+    } JAXKERN_UNROLL
+    for (int j = 0; j < kRun; ++j) u[j] = activate(u[j], seeds[j], n + j * up.ratio);
+    if (kTransposed || up.ratio == down.ratio) {
+      V* const to = fast() + int(phase * tile.phase_size + run * kRun) * pitch;
+      JAXKERN_UNROLL
+      for (int j = 0; j < kRun; ++j) to[j * pitch] = u[j];
+    } else {
+      JAXKERN_UNROLL
+      for (int j = 0; j < kRun; ++j) fast_entry(i + j * up.ratio) = u[j];
+    }
   }
 
-  // Output t, once the whole window is activated.
-  JAXKERN_INLINE V output(int t) const {
-    if (t >= (kTransposed ? left : tile.filters.output_length(left))) return V{};
-    const Resampler& f = kTransposed ? tile.filters.up : tile.filters.down;
-    const bool folds_head = kTransposed && first && t == 0,
-               folds_tail = kTransposed && t == left - 1;
-    V sum{};
-    for (int phase = 0; phase < f.ratio; ++phase) {
-      const V* from = fast() + (phase * tile.phase_size + t) * pitch;
-      if (folds_head || folds_tail) {
-        // The samples of x past the ends reach the same fast samples, whole ratios of taps away.
-        for (int k = phase; k < f.taps; k += f.ratio, from += pitch) {
-          sum += *from * sum_taps(f, folds_tail ? phase : k, folds_head ? f.taps - 1 : k, f.ratio);
-        }
-      } else {
-        sum = add_phase(f, phase, from, pitch, sum);
-      }
-    }
-    return sum;
+  // Stores the outputs from t on, once the whole window is activated.
+  JAXKERN_INLINE void decimate_run(int t) const {
+    const int end = kTransposed ? left : tile.filters.output_length(left);
+    V sums[kRun] = {};
+    JAXKERN_NO_UNROLL
+    for (int phase = 0; t < end && phase < last_filter().ratio; ++phase) {
+      add_phase<1>(sums, last_filter(), phase, fast() + (phase * tile.phase_size + t) * pitch);
+    } JAXKERN_UNROLL
+    for (int j = 0; j < kRun; ++j) out()[(t + j) * pitch] = t + j < end ? sums[j] : V{};
+    if (kTransposed && first && t == 0 && left > 0) out()[0] = end_of_x_cotangent(0);
+    if (kTransposed && t < left && left <= t + kRun)
+      out()[(left - 1) * pitch] = end_of_x_cotangent(left - 1);
   }
 
  private:
-  // Adds one phase's taps times the samples `step` apart. The default filters have six in each.
-  JAXKERN_INLINE static V add_phase(const Resampler& f, int k, const V* from, int step, V sum) {
-    JAXKERN_NO_UNROLL
-    for (; k + 5 * f.ratio < f.taps; k += 6 * f.ratio, from += 6 * step) {
-      JAXKERN_UNROLL
-      for (int j = 0; j < 6; ++j) sum = mad(from[j * step], f.tap[k + j * f.ratio], sum);
-    } JAXKERN_NO_UNROLL
-    for (; k < f.taps; k += f.ratio, from += step) sum = mad(*from, f.tap[k], sum);
-    return sum;
+  static constexpr int kRun = GeneralTile::kRun;
+
+  JAXKERN_INLINE const Resampler& last_filter() const {
+    return kTransposed ? tile.filters.up : tile.filters.down;
+  }
+
+  JAXKERN_INLINE V& fast_entry(int i) const {
+    const auto [position, phase] = tile.last_ratio.divide(i);
+    return fast()[int(phase * tile.phase_size + position) * pitch];
+  }
+
+  // Fast sample n. It counts towards the parameters' sums unless it is a neighbouring tile's.
+  JAXKERN_INLINE V activate(V u, V seed, int n) {
+    const ParameterSums<V> before = activation.sums;
+    const V v = activation(u, seed);
+    if (kTransposed && unsigned(n) >= unsigned(tile.span * tile.filters.up.ratio))
+      activation.sums = before;
+    return v;
+  }
+
+  // One entry of the fast signal's window, which may be at or past an end of the row.
+  JAXKERN_INLINE void activate_anywhere(int i) {
+    const auto& [up, down] = tile.filters;
+    const int wanted = i - tile.fast.before, last = left * up.ratio - 1;
+    const int n = std::min(first ? std::max(wanted, 0) : wanted, last);
+    if (kTransposed && n != wanted) return void(fast_entry(i) = V{});
+    V u[1] = {}, seeds[1] = {};
+    interpolate(u, up, tile.up_ratio, x(), tile.x, n);
+    if constexpr (kPass == Pass::kTangent) {
+      interpolate(seeds, up, tile.up_ratio, seed(), tile.seed, n);
+    } else if constexpr (kTransposed) {
+      if ((first && n == 0) || n == last) {
+        seeds[0] = end_of_v_cotangent(n, first && n == 0, n == last);
+      } else {
+        interpolate(seeds, down, tile.down_ratio, seed(), tile.seed, n);
+      }
+    }
+    fast_entry(i) = activate(u[0], seeds[0], n);
+  }
+
+  // Adds one phase's taps, from k on, to a run of sums. Each tap's inputs are `kStep` on from the
+  // last one's. The default filters have six taps in each phase.
+  template <int kStep, int kCount>
+  JAXKERN_INLINE void add_phase(V (&sums)[kCount], const Resampler& f, int k, const V* from) const {
+    const auto add_taps = [&]<int kTaps>() {
+      JAXKERN_NO_UNROLL
+      for (; k + (kTaps - 1) * f.ratio < f.taps;
+           k += kTaps * f.ratio, from += kTaps * kStep * pitch) {
+        JAXKERN_UNROLL
+        for (int i = 0; i < kTaps; ++i) {
+          const float tap = f.tap[k + i * f.ratio];
+          JAXKERN_UNROLL
+          for (int j = 0; j < kCount; ++j)
+            sums[j] = mad(from[(j + i * kStep) * pitch], tap, sums[j]);
+        }
+      }
+    };
+    if constexpr (kCount > 1) add_taps.template operator()<6>();
+    add_taps.template operator()<1>();
+  }
+
+  // Fast samples n, n + ratio and so on, from a slow window.
+  template <int kCount>
+  JAXKERN_INLINE void interpolate(V (&sums)[kCount], const Resampler& f,
+                                  const Divisor<uint32_t>& ratio, const V* slow, Window window,
+                                  int n) const {
+    const auto [newest, phase] = ratio.divide(n + f.centre + window.before * f.ratio);
+    add_phase<-1>(sums, f, phase, slow + int(newest) * pitch);
   }
 
   JAXKERN_INLINE static float sum_taps(const Resampler& f, int from, int to, int step) {
@@ -130,19 +201,30 @@ struct GeneralRow {
     return sum;
   }
 
-  // Fast sample n from a slow window. If it `folds` an end, it stands for all those past that end.
-  JAXKERN_INLINE V interpolate(const Resampler& f, const Divisor<uint32_t>& ratio, const V* slow,
-                               Window window, int n, bool folds_head, bool folds_tail) const {
-    const auto [newest, phase] = ratio.divide(n + f.centre + window.before * f.ratio);
-    const V* from = slow + int(newest) * pitch;
+  // A signal's first or last sample stands for all those past that end, and takes their taps too.
+
+  JAXKERN_INLINE V end_of_v_cotangent(int n, bool is_head, bool is_tail) const {
+    const Resampler& f = tile.filters.down;
+    const auto [newest, phase] = tile.down_ratio.divide(n + f.centre + tile.seed.before * f.ratio);
+    const V* from = seed() + int(newest) * pitch;
     V sum{};
-    if (folds_head || folds_tail) {
-      for (int k = phase; k < f.taps; k += f.ratio, from -= pitch) {
-        sum += *from * sum_taps(f, folds_head ? 0 : k, folds_tail ? f.taps - 1 : k, 1);
-      }
-      return sum;
+    JAXKERN_NO_UNROLL
+    for (int k = phase; k < f.taps; k += f.ratio, from -= pitch) {
+      sum += *from * sum_taps(f, is_head ? 0 : k, is_tail ? f.taps - 1 : k, 1);
     }
-    return add_phase(f, phase, from, -pitch, sum);
+    return sum;
+  }
+
+  JAXKERN_INLINE V end_of_x_cotangent(int t) const {
+    const Resampler& f = tile.filters.up;
+    const bool is_head = first && t == 0, is_tail = t == left - 1;
+    V sum{};
+    JAXKERN_NO_UNROLL
+    for (int k = 0; k < f.taps; ++k) {
+      const int from = is_tail ? tile.up_ratio.divide(k).remainder : k;
+      sum += fast_entry(t * f.ratio + k) * sum_taps(f, from, is_head ? f.taps - 1 : k, f.ratio);
+    }
+    return sum;
   }
 };
 

@@ -80,8 +80,8 @@ void run_general(const SnakeArgs& args, const GeneralTile& tile, const RowTask& 
   const int left = steps_left(task.length, task.stretch * tile.span);
   const int64_t out_length = kTransposed ? x_length : y_length,
                 out_time = task.stretch * tile.out_span;
-  std::vector<LaneBuffer> memory(tile.size()),
-      out(std::min(steps_left(out_length, out_time), tile.out_span));
+  const int count = std::min(steps_left(out_length, out_time), tile.out_span);
+  std::vector<LaneBuffer> memory(tile.size());
 
   // `count` is the signal's samples from `time` to the rows' end.
   const auto stage = [&](LaneBuffer* to, Window window, const void* signal, int64_t length,
@@ -105,12 +105,12 @@ void run_general(const SnakeArgs& args, const GeneralTile& tile, const RowTask& 
     vectorised([&] {
       GeneralRow<kPass, float, Lanes> row{tile, as_lanes(memory.data()), 1, task.stretch == 0,
                                           left, {coefficients}};
-      for (int i = 0; i < tile.fast.count; ++i) row.activate(i);
-      for (int t = 0; t < std::ssize(out); ++t) as_lanes(out.data())[t] = row.output(t);
+      for (int run = 0; run < tile.fast_runs(); ++run) row.activate_run(run);
+      for (int t = 0; t < count; t += GeneralTile::kRun) row.decimate_run(t);
       sums = row.activation.sums;
     });
   }
-  task.store(out.data(), out_length, out_time, out.size());
+  task.store(memory.data(), out_length, out_time, count);
   task.store_sums(sums);
 }
 

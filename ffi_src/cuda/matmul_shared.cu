@@ -159,17 +159,19 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerSm)
   const int row = threadIdx.x / Tile::kAcross * 4, column = threadIdx.x % Tile::kAcross * 4;
 
   Four sums[kRows][2] = {};
-  const auto fetch = [&](int64_t k_left) {
-    a.fetch(std::min<int64_t>(k_left, Tile::kDepth));
-    b.fetch(std::min<int64_t>(k_left, Tile::kDepth));
+  const auto fetch = [&](unsigned panels_left) {
+    const int last = (args.k - 1) % Tile::kDepth + 1;
+    const int depth = panels_left > 1 ? Tile::kDepth : panels_left * last;
+    a.fetch(depth), b.fetch(depth);
   };
-  fetch(args.k);
-  int buffer = 0;
-  for (int64_t k_left = args.k; k_left > 0; k_left -= Tile::kDepth, buffer ^= 1) {
+  unsigned panels = ceil_div(args.k, Tile::kDepth);
+  fetch(panels);
+  for (; panels > 0; --panels) {
+    const int buffer = panels % 2;
     a.store(a_panels[buffer]);
     b.store(b_panels[buffer]);
     __syncthreads();
-    fetch(k_left - Tile::kDepth);
+    fetch(panels - 1);
 
     Four step[kRows][2] = {};
     auto& target = Tile::kSumsInSteps ? step : sums;
@@ -212,6 +214,7 @@ int64_t count_tiles(const MatmulArgs& args) {
 
 template <class T, class Tile>
 void launch_tiles(cudaStream_t stream, const MatmulArgs& args) {
+  require(args.k / Tile::kDepth < UINT32_MAX, "too large: a sum of ", args.k);
   launch(matmul_shared_kernel<T, Tile>, {count_tiles<Tile>(args), Tile::kThreads}, stream, args,
          Divisor<uint32_t>(tiles_across<Tile>(args)),
          Divisor<uint32_t>(ceil_div(args.m, Tile::kSide)));

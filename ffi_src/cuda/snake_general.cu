@@ -1,7 +1,7 @@
 // The anti-aliased Snake for any ratios and filters. A block stages a few channels of a stretch of
 // time as floats, activates the fast signal in shared memory, and decimates it. A thread keeps to
-// one channel. Each multiply-add needs a load from shared memory and another for its tap, which
-// bounds it.
+// one channel. Instruction issue bounds it: the taps are not known when it is compiled, so every 42
+// multiply-adds need 6 loads of taps and 12 of samples.
 #include "common/snake_general.h"
 #include "cuda/snake_sums.cuh"
 
@@ -41,10 +41,12 @@ __global__ void __launch_bounds__(kThreads)
                          int count, bool repeats) {
     const T* const from = static_cast<const T*>(signal) + origin(length, span);
     const int earliest = -std::min<int64_t>(int64_t{stretch} * span, kFar);
+    for (int i = threadIdx.y; !signal && i < window.count; i += blockDim.y) to[i * own.pitch] = 0;
 #pragma unroll 4
-    for (int i = threadIdx.y; i < window.count; i += blockDim.y) {
+    for (int i = threadIdx.y; signal && i < window.count; i += blockDim.y) {
       const int time = i - window.before, inside = min(max(time, earliest), count - 1);
-      to[i * own.pitch] = signal && (repeats || inside == time) ? float(from[inside * inner]) : 0;
+      const float sample = float(from[inside * inner]);  // always loaded, so that loads overlap
+      to[i * own.pitch] = repeats || inside == time ? sample : 0;
     }
   };
   if (is_active) {
@@ -56,20 +58,23 @@ __global__ void __launch_bounds__(kThreads)
   }
   __syncthreads();
 
-  // A phase at a time, so that a warp reads the same tap.
-  const int ratio = tile.filters.up.ratio;
-  for (int phase = 0; is_active && phase < ratio; ++phase) {
-    for (int i = phase + ratio * threadIdx.y; i < tile.fast.count; i += ratio * blockDim.y)
-      own.activate(i);
+  for (int run = threadIdx.y; is_active && run < tile.fast_runs(); run += blockDim.y) {
+    own.activate_run(run);
   }
   __syncthreads();
 
-  if (has_row && args.out) {
-    const int64_t length = kTransposed ? args.rows.length : y_length;
-    const int count = std::min<int64_t>(length - int64_t{stretch} * tile.out_span, tile.out_span);
-    T* const out = static_cast<T*>(args.out) + origin(length, tile.out_span);
-    for (int t = threadIdx.y; t < count; t += blockDim.y) out[t * inner] = T(own.output(t));
-  }
+  const int64_t length = kTransposed ? args.rows.length : y_length;
+  const int count =
+      has_row && args.out
+          ? std::min<int64_t>(length - int64_t{stretch} * tile.out_span, tile.out_span)
+          : 0;
+  constexpr int kRun = GeneralTile::kRun;
+  for (int t = threadIdx.y * kRun; t < count; t += blockDim.y * kRun) own.decimate_run(t);
+  __syncthreads();
+
+  T* const out = static_cast<T*>(args.out) + origin(length, tile.out_span);
+  for (int t = threadIdx.y; t < count; t += blockDim.y)
+    out[t * inner] = T(own.out()[t * own.pitch]);
   if (kTransposed && args.partial_sums)
     store_block_sums(args, has_row, row, stretch, stretches.value(), own.activation.sums);
 }
@@ -79,13 +84,17 @@ __global__ void __launch_bounds__(kThreads)
 void general_anti_alias_snake(Executor stream, const SnakeArgs& args, const SnakeFilters& filters) {
   if (args.rows.outer * args.rows.inner == 0) return;
   const int width = std::min<int64_t>(args.rows.inner, 8), height = kThreads / width;
-  // The longest tile that fits. The least one takes up to 76 KB, which every GPU has.
-  GeneralTile tile(filters, args.pass, kLeastSpan);
-  while (tile.span < args.rows.length) {
-    const GeneralTile longer(filters, args.pass, tile.span + kLeastSpan / 2);
-    if (longer.size() * width > kTileFloats) break;
-    tile = longer;
-  }
+  // The longest tile that fits and has a run of outputs for each thread at most, evened out over
+  // the row. The least one takes under 99 KB, which every GPU has.
+  const auto fits = [&](const GeneralTile& tile) {
+    return tile.size() * width <= kTileFloats && tile.out_span <= height * GeneralTile::kRun;
+  };
+  int span = kLeastSpan;
+  while (span < args.rows.length && fits(GeneralTile(filters, args.pass, span + kWarp)))
+    span += kWarp;
+  const int64_t even =
+      ceil_div(args.rows.length, std::max<int64_t>(ceil_div(args.rows.length, span), 1));
+  const GeneralTile tile(filters, args.pass, std::max<int>(even, kLeastSpan));
   const Divisor<uint32_t> slices(ceil_div(args.rows.inner, width));
   const Divisor<uint32_t> stretches(std::max<int64_t>(ceil_div(args.rows.length, tile.span), 1));
   const Grid grid{args.rows.outer * stretches.value() * slices.value(), dim3(width, height),

@@ -11,8 +11,8 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
-from jaxkern._core.donation import before_reshapes, is_donated
 from jaxkern._core.library import target_name
+from jaxkern._core.origins import before_repeating, before_reshapes, is_donated
 
 
 class Uncovered(Exception):
@@ -31,6 +31,8 @@ class CustomCall:
         may_reuse: Operands whose buffer the first result takes if the caller donated it.
         should_reuse: An operand whose buffer it takes unless the caller is known to keep it. The
             binding must accept both in any shape.
+        may_repeat: Operands that the binding also takes with a size of 1 on their leading axes,
+            if it is the same axes for all.
     """
 
     attributes: Mapping[str, Any] = field(default_factory=dict)
@@ -38,6 +40,7 @@ class CustomCall:
     workspaces: Sequence[ShapedArray] = ()
     may_reuse: Sequence[int] = ()
     should_reuse: int | None = None
+    may_repeat: Sequence[int] = ()
     gathers: bool = False
 
     def is_splittable(self, ctx: mlir.LoweringRuleContext) -> bool:
@@ -83,6 +86,12 @@ def emit(
                 inputs[index] = outputs[0] = ShapedArray(buffer.type.shape, inputs[index].dtype)
     if reused:
         options["operand_output_aliases"] = {reused[0]: 0}
+
+    sources = [before_repeating(operands[index]) for index in call.may_repeat]
+    if not view and all(sources) and len({source[1] for source in sources if source}) == 1:
+        for index, (source, shape) in zip(call.may_repeat, filter(None, sources), strict=True):
+            operands[index] = _reshape(source, shape)
+            inputs[index] = ShapedArray(shape, inputs[index].dtype)
 
     if view:
         operands = [view.enter(value) for value in operands]

@@ -50,14 +50,20 @@ def nonlinear(
         restricted = _restrict(partial(formula, **params), primals, live)
         return jax.vjp(restricted, *compress(primals, live))[1]([cotangent])
 
-    def tangent_plan(*avals: ShapedArray, live: Mask, **params: Any) -> CustomCall:
+    def derivative_plan(*avals: ShapedArray, live: Mask, **params: Any) -> CustomCall:
         call = plan(*avals[: len(live)], **params)
         bits = sum(flag << index for index, flag in enumerate(live))
         return replace(call, attributes={**call.attributes, "live": bits})
 
+    def tangent_plan(*avals: ShapedArray, live: Mask, **params: Any) -> CustomCall:
+        call = derivative_plan(*avals, live=live, **params)
+        tangents = enumerate(compress(range(len(live)), live), len(live))
+        repeating = [index for index, primal in tangents if primal in call.may_repeat]
+        return replace(call, may_repeat=[*call.may_repeat, *repeating])
+
     def cotangent_plan(*avals: ShapedArray, live: Mask, **params: Any) -> CustomCall:
         workspaces = cotangent_workspaces(*avals[: len(live)], live=live, **params)
-        return replace(tangent_plan(*avals, live=live, **params), workspaces=workspaces)
+        return replace(derivative_plan(*avals, live=live, **params), workspaces=workspaces)
 
     primal = Kernel(name, formula=formula, results=results, plan=plan)
     tangent = Kernel(

@@ -228,7 +228,7 @@ def _anti_alias_plan(
         "up_filter": np.array(up.taps, np.float32),
         "down_filter": np.array(down.taps, np.float32),
     }
-    return CustomCall(attributes, axis, gathers=True)
+    return CustomCall(attributes, axis, may_repeat=(1, 2), gathers=True)
 
 
 def _partial_sums(x: ShapedArray, *_: Any, live: Mask, axis: int, **__: Any) -> list[ShapedArray]:
@@ -248,6 +248,6 @@ _snake = nonlinear(
     "snake",
     formula=_snake_formula,
     results=lambda x, *_, **__: [x.update(weak_type=False)],
-    plan=lambda *_, **params: CustomCall(params, params["axis"], gathers=True),
+    plan=lambda *_, **params: CustomCall(params, params["axis"], may_repeat=(1, 2), gathers=True),
     cotangent_workspaces=_partial_sums,
 )

@@ -1,6 +1,6 @@
 // The Hopper product's epilogue: bias, activation and gate on the sums in registers, then stores.
 //
-// A warp has 16 rows of each of its consumer's boxes, and takes one box at a time. Of that, a
+// A warp has 16 rows of the tile, and takes them a box of 64 columns at a time. Of each box, a
 // thread has 32 values: value 4j + 2h + c is at row lane / 4 + 8h, column 8j + 2 (lane % 4) + c.
 #pragma once
 
@@ -29,10 +29,6 @@ __device__ __forceinline__ uint32_t pack(float low, float high) {
 
 template <class T, class Tile>
 class Epilogue {
-  using Sums = typename Tile::Sums;
-  static constexpr int kBoxes = Tile::kOwnBoxesDown * Tile::kBoxesAcross;
-  static constexpr int kGateOffset = Tile::kBoxesAcross / 2;  // in boxes, from its value
-
  public:
   // `staging` is this warp's, and `biases` this warpgroup's.
   __device__ __forceinline__ Epilogue(const Parameters& p, Staging* staging, float2* biases,
@@ -43,7 +39,7 @@ class Epilogue {
   __device__ __forceinline__ void begin(Position tile) {
     tile_ = tile;
     tile_.entry += tile.stretch * p_.args.batch;
-    tile_.row += consumer_ % Tile::kSharers * kBox + threadIdx.x / kWarp % 4 * kWarpRows;
+    tile_.row += consumer_ % Tile::kBoxesDown * kBox + threadIdx.x / kWarp % 4 * kWarpRows;
     const int column = 2 * (threadIdx.x % 128),
               side = p_.args.gated && column >= Tile::kColumns / 2;
     const int first = tile.column + column - side * Tile::kColumns / 2;
@@ -53,22 +49,38 @@ class Epilogue {
     }
   }
 
-  __device__ __forceinline__ void finish(const Sums& sums) {
+  template <int kCount>
+  __device__ __forceinline__ void finish(const float (&sums)[kCount]) {
     const MatmulArgs& args = p_.args;
     if (has_bias()) {
       cutlass::arch::NamedBarrier::sync(128, consumer_);  // the last tile's have been read
       biases_[threadIdx.x % 128] = bias_;
       cutlass::arch::NamedBarrier::sync(128, consumer_);
     }
+    if (tile_.row >= args.m) return;
+
     // Not unrolled: the code runs once for each tile, and would miss the instruction cache.
-    const int across = args.gated ? Tile::kBoxesAcross / 2 : Tile::kBoxesAcross;
+    const int boxes = args.gated ? Tile::kBoxesAcross / 2 : Tile::kBoxesAcross;
 #pragma unroll 1
-    for (int first = 0; first < kBoxes && tile_.row < args.m;
-         first += Tile::kBoxesAcross, tile_.row += kBox) {
+    for (int box = 0; box < boxes; ++box) {
+      const int column = tile_.column + box * kBox;
+      if (column >= args.n) break;
+      Fragment values;
+      // The side that is activated comes last. The other is taken here only to be saved.
 #pragma unroll 1
-      for (int i = 0; i < across && tile_.column + i * kBox < args.n; ++i) {
-        finish_box(sums, first + i, tile_.column + i * kBox);
+      for (int side = args.z[0].data ? 0 : args.gated; side <= args.gated; ++side) {
+        take<0, Tile::kBoxesAcross>(sums, side * boxes + box,
+                                    [&](int i, float z) { values[i] = z; });
+        if (args.z[0].data) store(values, p_.z[side], args.z[side], column);
       }
+      if (!args.y.data) continue;
+      dispatch_activation(args.activation, [&](auto f) {
+#pragma unroll
+        for (float& x : values) x = f(x).value;
+      });
+      if (args.gated)
+        take<0, Tile::kBoxesAcross / 2>(sums, box, [&](int i, float z) { values[i] *= z; });
+      store(values, p_.y, args.y, column);
     }
   }
 
@@ -78,38 +90,18 @@ class Epilogue {
  private:
   __device__ __forceinline__ bool has_bias() const { return p_.args.bias[0].data; }
 
-  __device__ __forceinline__ void finish_box(const Sums& sums, int box, int column) {
-    const MatmulArgs& args = p_.args;
-    Fragment values;
-    // The side that is activated comes last. The other is taken here only to be saved.
-#pragma unroll 1
-    for (int side = args.z[0].data ? 0 : args.gated; side <= args.gated; ++side) {
-      take<0, kBoxes>(sums, box + side * kGateOffset, [&](int i, float z) { values[i] = z; });
-      if (args.z[0].data) store(values, p_.z[side], args.z[side], column);
-    }
-    if (!args.y.data) return;
-    dispatch_activation(args.activation, [&](auto f) {
-#pragma unroll
-      for (float& x : values) x = f(x).value;
-    });
-    if (Tile::kBoxesAcross % 2 == 0 && args.gated) {
-      take<0, kBoxes - kGateOffset>(sums, box, [&](int i, float z) { values[i] *= z; });
-    }
-    store(values, p_.y, args.y, column);
-  }
-
   // Calls `f(i, sum + bias)` over a box in [kFirst, kLast). Registers need constant indices.
-  template <int kFirst, int kLast, class F>
-  __device__ __forceinline__ void take(const Sums& sums, int box, F f) const {
+  template <int kFirst, int kLast, int kCount, class F>
+  __device__ __forceinline__ void take(const float (&sums)[kCount], int box, F f) const {
     if constexpr (kLast - kFirst > 1) {
       constexpr int kMiddle = (kFirst + kLast) / 2;
       box < kMiddle ? take<kFirst, kMiddle>(sums, box, f) : take<kMiddle, kLast>(sums, box, f);
     } else {
-      constexpr int kSize = std::extent_v<Fragment>, kAcross = kFirst % Tile::kBoxesAcross;
+      constexpr int kSize = std::extent_v<Fragment>;
 #pragma unroll
       for (int i = 0; i < kSize; ++i) {
-        const float2 bias = biases_[kAcross * kBox / 2 + i / 4 * 4 + threadIdx.x % 4];
-        f(i, sums[kFirst / Tile::kBoxesAcross][kAcross * kSize + i] + (i % 2 ? bias.y : bias.x));
+        const float2 bias = biases_[kFirst * kBox / 2 + i / 4 * 4 + threadIdx.x % 4];
+        f(i, sums[kFirst * kSize + i] + (i % 2 ? bias.y : bias.x));
       }
     }
   }

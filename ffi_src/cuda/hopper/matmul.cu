@@ -23,14 +23,14 @@ struct Shared {
 };
 
 // Multiplies with the instructions for the way that the operands lie.
-template <class T, class Tile, class F>
-__device__ __forceinline__ void multiply_any_order(const Parameters& p, typename Tile::Sums& sums,
+template <class T, class Tile, int kCount, class F>
+__device__ __forceinline__ void multiply_any_order(const Parameters& p, float (&sums)[kCount],
                                                    int box_row, Ring<Tile>& ring, F on_issued) {
   const auto multiply = [&]<Major kA, Major kB>() {
     multiply_tile<T, kA, kB>(sums, box_row, p.steps, ring, on_issued);
   };
   if constexpr (Tile::kParts == 2) {
-    multiply_split_tile(sums[0], box_row, p.steps, ring);
+    multiply_split_tile(sums, box_row, p.steps, ring);
   } else if constexpr (sizeof(T) == 4) {
     multiply.template operator()<Major::K, Major::K>();
   } else {
@@ -62,8 +62,7 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
   Ring<Tile> ring{shared.stages, shared.barriers, unsigned(p.cluster)};
   const int first = cute::cluster_id_in_grid().x, clusters = cute::cluster_grid_dims().x;
   constexpr bool kMovesRegisters = Tile::kConsumers > 1;  // their sums need more than a fair share
-  constexpr int kProducerRegisters =
-      Tile::kParts == 2 || sizeof(typename Tile::Sums) > 512 ? 24 : 40;
+  constexpr int kProducerRegisters = Tile::kParts == 2 ? 24 : 40;
   if (consumer < 0) {
     if constexpr (kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
     if (threadIdx.x < kWarp && cute::elect_one_sync()) {
@@ -77,7 +76,7 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
       cutlass::arch::warpgroup_reg_alloc<(504 - kProducerRegisters) / 2>();
     Epilogue<T, Tile> epilogue(p, shared.staging[threadIdx.x / kWarp - 4], shared.biases[consumer],
                                consumer);
-    typename Tile::Sums sums;
+    float sums[Tile::kColumns / 2];
     constexpr int kTurns = Tile::kTakesTurns ? 2 : 1, kTurnBarrier = Tile::kConsumers;
     for (int index = first + consumer % kTurns * clusters; index < p.schedule.count();
          index += kTurns * clusters) {
@@ -86,7 +85,7 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
         ring.skip(p.steps);
         cutlass::arch::NamedBarrier::sync(256, kTurnBarrier + consumer);
       }
-      multiply_any_order<T>(p, sums, consumer % Tile::kSharers, ring, [&] {
+      multiply_any_order<T>(p, sums, consumer % Tile::kBoxesDown, ring, [&] {
         if (Tile::kTakesTurns && index + clusters < p.schedule.count()) {
           cutlass::arch::NamedBarrier::arrive(256, kTurnBarrier + 1 - consumer);
         }
@@ -105,16 +104,18 @@ Parameters make_parameters(const MatmulArgs& args, Plan plan) {
   constexpr auto kType = sizeof(T) == 2      ? CU_TENSOR_MAP_DATA_TYPE_UINT16
                          : Tile::kParts == 1 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
                                              : CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
-  const auto operand = [&](const Matrix& matrix, int64_t lines, int64_t columns, bool transposed) {
+  const int a_lines = args.a_transposed ? kBox : std::min<int64_t>(round_up(args.m, 8), kBox);
+  const auto operand = [&](const Matrix& matrix, int64_t lines, int64_t columns, bool transposed,
+                           int box_lines = kBox) {
     if (transposed) std::swap(lines, columns);
-    return make_tensor_map(kType, matrix, args.batch, lines, columns, kBox);
+    return make_tensor_map(kType, matrix, args.batch, lines, columns, box_lines);
   };
   const auto result = [&](const Matrix& matrix) {
     return matrix.data && !args.float_result
                ? make_tensor_map(kType, matrix, args.batch, args.m, args.n, kWarpRows)
                : CUtensorMap{};
   };
-  return {operand(args.a, args.m, args.k, args.a_transposed),
+  return {operand(args.a, args.m, args.k, args.a_transposed, a_lines),
           {operand(args.b[0], args.k, args.n, args.b_transposed),
            args.gated ? operand(args.b[1], args.k, args.n, args.b_transposed) : CUtensorMap{}},
           result(args.y),
@@ -122,7 +123,8 @@ Parameters make_parameters(const MatmulArgs& args, Plan plan) {
           args,
           Schedule(Tile{}, args, plan),
           plan.cluster,
-          int(ceil_div(args.k * sizeof(T), kLineBytes * Tile::kParts * plan.stretches))};
+          count_steps<T, Tile>(args, plan),
+          a_lines};
 }
 
 int multiprocessors() { return device_attribute(cudaDevAttrMultiProcessorCount); }

@@ -17,7 +17,8 @@ struct Parameters {
   MatmulArgs args;
   Schedule schedule;
   int cluster;  // its size: 1 or 2
-  int steps;    // in each stretch of the sum. Those past its end load zeros.
+  int steps;
+  int a_lines;  // that TMA fills in a box. The others belong to no row of the result.
 };
 
 // One step along the sum: a line of each row and column.
@@ -34,7 +35,7 @@ struct Barriers {
   __device__ __forceinline__ void init(int cluster) {
     for (int stage = 0; stage < Tile::kStages; ++stage) {
       full[stage].init(1);
-      empty[stage].init(4 * Tile::kSharers * cluster);
+      empty[stage].init(4 * Tile::kBoxesDown * cluster);
     }
     cutlass::arch::fence_barrier_init();
   }
@@ -82,7 +83,8 @@ __device__ __forceinline__ void load_tile(const Parameters& p, Position tile, in
     Stage<Tile>& stage = ring.stages[ring.index];
     auto* const full = reinterpret_cast<uint64_t*>(&ring.barriers.full[ring.index]);
     ring.barriers.empty[ring.index].wait(ring.phase ^ 1);
-    ring.barriers.full[ring.index].arrive_and_expect_tx(sizeof(stage));
+    ring.barriers.full[ring.index].arrive_and_expect_tx(sizeof(stage.b) +
+                                                        sizeof(stage.a) / kBox * p.a_lines);
 #pragma unroll
     for (int part = 0; part < Tile::kParts; ++part, k += kDepth) {
 #pragma unroll
@@ -112,8 +114,8 @@ __device__ __forceinline__ void load_tile(const Parameters& p, Position tile, in
 }
 
 // A consumer warpgroup's part of one tile. One step's products stay in flight while the next start.
-template <class T, Major kA, Major kB, class Tile, class F>
-__device__ __forceinline__ void multiply_tile(typename Tile::Sums& sums, int box_row, int steps,
+template <class T, Major kA, Major kB, class Tile, int kCount, class F>
+__device__ __forceinline__ void multiply_tile(float (&sums)[kCount], int box_row, int steps,
                                               Ring<Tile>& ring, F on_issued) {
   const Descriptor<kA> a(&ring.stages->a[0][box_row]);
   const Descriptor<kB> b(ring.stages->b[0]);
@@ -122,10 +124,7 @@ __device__ __forceinline__ void multiply_tile(typename Tile::Sums& sums, int box
   for (int step = 0; step < steps; ++step, ring.advance()) {
     const int stage = ring.acquire();
     cute::warpgroup_arrive();
-#pragma unroll
-    for (int i = 0; i < Tile::kOwnBoxesDown; ++i) {
-      wgmma<T>(sums[i], a + (stage + i * kBoxBytes), b + stage, step > 0);
-    }
+    wgmma<T>(sums, a + stage, b + stage, step > 0);
     cute::warpgroup_commit_batch();
     cute::warpgroup_wait<1>();
     if (step > 0) ring.release_previous();

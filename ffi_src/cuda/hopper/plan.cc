@@ -1,3 +1,5 @@
+// The constants are nanoseconds, fitted to the times of all plans for 146 products on an H100. On
+// those, the chosen plan is on average within 1.4% of the best.
 #include "cuda/hopper/plan.h"
 
 #include <algorithm>
@@ -8,22 +10,48 @@ namespace {
 
 constexpr int kMaxStretches = 32;
 
-// In nanoseconds, by a model fitted on an H100.
+// One step of one block, when `share` of the multiprocessors have a tile.
 template <class T, class Tile>
-double estimate(const MatmulArgs& args, Plan plan, int multiprocessors) {
-  const int sides = args.sides();
-  const int64_t tiles = args.batch * plan.stretches * ceil_div(args.m, Tile::kRows * plan.cluster) *
-                        ceil_div(args.n, Tile::kColumns / sides);
-  const double waves = ceil_div(tiles, multiprocessors / plan.cluster);
-  const double steps = ceil_div(args.k * sizeof(T), kLineBytes * Tile::kParts * plan.stretches);
+double step_time(const MatmulArgs& args, Plan plan, double share) {
+  // Lines that straddle those of the cache cost nearly twice as much.
+  const auto box_cost = [](const Matrix& m) { return m.pitch * sizeof(T) % kLineBytes ? 167 : 89; };
+  const double real_rows = double(args.m) / round_up(args.m, Tile::kRows * plan.cluster);
+  const double loading = share * Tile::kParts *
+                         (Tile::kBoxesDown * real_rows * box_cost(args.a) +
+                          Tile::kBoxesAcross * double(box_cost(args.b[0])) / plan.cluster);
+  const double multiplying = 85 * Tile::kBoxesDown * Tile::kBoxesAcross * (2 * Tile::kParts - 1);
+  if (Tile::kBoxesDown > 1) return std::max(multiplying, loading);
+  // With one consumer at work, nothing hides its waits, which are longer in a cluster.
+  return std::max(multiplying + 40, loading) * (plan.cluster > 1 ? 1.23 : 1);
+}
 
-  const double multiplying = 76.0 * Tile::kBoxesDown * Tile::kBoxesAcross * (2 * Tile::kParts - 1);
-  const double loading = 70.0 * Tile::kParts * (Tile::kBoxesDown + Tile::kBoxesAcross);
-  const double step = std::max(multiplying, loading) * (plan.cluster > 1 ? 1 : 1.03);
-  const double epilogues = (Tile::kTakesTurns ? 1 : waves) * 600.0 * Tile::kBoxesAcross;
-  const double partial_bytes = 8.0 * plan.stretches * args.batch * args.m * args.n * sides;
-  return waves * steps * step + epilogues + (plan.cluster > 1 ? 500 : 0) +
-         (plan.stretches > 1 ? 2500 + partial_bytes / 4000 : 0);
+template <class T, class Tile>
+double epilogue_time(const MatmulArgs& args, Plan plan) {
+  const double outputs = 1.0 / args.sides(), saved = args.z[0].data ? 1 : 0;
+  const double activating = args.activation == Activation::kNone ? 0 : 380 * outputs;
+  const double box =
+      plan.stretches > 1 ? 115 * sizeof(float) : 115 * sizeof(T) * (outputs + saved) + activating;
+  return Tile::kBoxesDown * Tile::kBoxesAcross * box;
+}
+
+template <class T, class Tile>
+double total_time(const MatmulArgs& args, Plan plan, int multiprocessors) {
+  const int64_t columns = args.n * args.sides();
+  const int64_t tiles = args.batch * plan.stretches * ceil_div(args.m, Tile::kRows * plan.cluster) *
+                        ceil_div(args.n, Tile::kColumns / args.sides());
+  const double waves = ceil_div(tiles, multiprocessors / plan.cluster);
+  const double share = tiles * plan.cluster / waves / multiprocessors;
+  const double loop = count_steps<T, Tile>(args, plan) * step_time<T, Tile>(args, plan, share);
+  const double epilogue = epilogue_time<T, Tile>(args, plan);
+  double time = Tile::kTakesTurns ? waves * std::max(loop, epilogue) + 0.88 * epilogue
+                                  : waves * (loop + epilogue);
+
+  // Operands that do not fit the L2 cache come at the memory's 3,000 bytes a nanosecond.
+  const double bytes = double(sizeof(T)) * args.k * (args.m + columns);
+  if (bytes > 35e6) time = std::max(time, bytes / 3000);
+  if (plan.cluster > 1) time += 970;
+  if (plan.stretches > 1) time += 1600 + 2.4e-3 * plan.stretches * args.batch * args.m * columns;
+  return time;
 }
 
 }  // namespace
@@ -38,7 +66,7 @@ Plan choose_plan(const MatmulArgs& args, int multiprocessors) {
     for (const int cluster : {1, 2}) {
       for (int stretches = 1; stretches <= most_stretches; ++stretches) {
         const Plan plan{tile, cluster, stretches};
-        const double time = estimate<T, Tile>(args, plan, multiprocessors);
+        const double time = total_time<T, Tile>(args, plan, multiprocessors);
         if (time < least) best = plan, least = time;
       }
     }

@@ -11,6 +11,12 @@ struct Plan {
   int stretches;  // equal parts of the sum, each a tile of its own; see partial_sums.cuh
 };
 
+// In each stretch. Those past the end of the sum load zeros.
+template <class T, class Tile>
+int count_steps(const MatmulArgs& args, Plan plan) {
+  return ceil_div(args.k * sizeof(T), kLineBytes * Tile::kParts * plan.stretches);
+}
+
 // The plan that should finish first, among those whose partial sums fit the workspace.
 Plan choose_plan(const MatmulArgs&, int multiprocessors);
 

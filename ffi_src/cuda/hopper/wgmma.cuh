@@ -67,12 +67,10 @@ __device__ __forceinline__ void wgmma(float (&sums)[kCount], Descriptor<kA> a, D
 }
 
 // Keeps the compiler from moving uses of these registers across a wait for wgmma.
-__device__ __forceinline__ void fence(float& sum) { cute::warpgroup_fence_operand(sum); }
-
-template <class Element, int kCount>
-__device__ __forceinline__ void fence(Element (&sums)[kCount]) {
+template <int kCount>
+__device__ __forceinline__ void fence(float (&sums)[kCount]) {
 #pragma unroll
-  for (Element& element : sums) fence(element);
+  for (float& sum : sums) cute::warpgroup_fence_operand(sum);
 }
 
 }  // namespace jaxkern::hopper

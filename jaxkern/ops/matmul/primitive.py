@@ -10,16 +10,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import ShapedArray
-from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxkern._core.custom_call import Uncovered, is_partitioned
 from jaxkern._core.derivatives import nonzero
 from jaxkern._core.explicit_mesh import explicit_mesh, lower_per_shard
 from jaxkern._core.library import LIBRARIES
+from jaxkern._core.origins import before_swapping
 from jaxkern._core.primitive import Implementation, Operation
 from jaxkern._core.types import broadcast_to, mesh_of, result_type, spec_of, with_size
 from jaxkern.ops.matmul.call import call_kernel
+from jaxkern.ops.matmul.choice import kernel_pays
 from jaxkern.ops.matmul.epilogue import epilogue_tangent
 from jaxkern.ops.matmul.product import Product, formula
 
@@ -148,7 +149,8 @@ class _ProductKernel(Operation):
         product, implementation = params["product"], params["implementation"]
         avals: Any = ctx.avals_in
         hopper = self.name == "matmul" and _targets_hopper(ctx)
-        if implementation is None and self.name == "matmul" and not hopper:
+        may_choose = implementation is None and self.name == "matmul"
+        if may_choose and not (hopper and kernel_pays(product, avals)):
             raise Uncovered("that is faster than XLA's")
         if is_partitioned(ctx):
             return self._lower_per_shard(ctx, operands, product, implementation)
@@ -199,22 +201,14 @@ def _absorb_transposes(
     """Reads `x` in place where an operand is `x.mT`, which XLA would otherwise write out."""
     operands, avals = list(operands), list(avals)
     for name, indices in (("a", [0]), ("b", range(1, 1 + product.sides))):
-        if all(_swaps_last_axes(operands[i]) for i in indices):
+        if all(before_swapping(operands[i]) is not None for i in indices):
             labels = getattr(product, name)
             product = replace(product, **{name: labels[:-2] + labels[-1] + labels[-2]})
             for i in indices:
                 *leading, rows, columns = avals[i].shape
-                operands[i] = operands[i].owner.operands[0]
+                operands[i] = before_swapping(operands[i])
                 avals[i] = ShapedArray((*leading, columns, rows), avals[i].dtype)
     return operands, avals, product
-
-
-def _swaps_last_axes(value: Any) -> bool:
-    if not isinstance(value, ir.OpResult) or value.owner.operation.name != "stablehlo.transpose":
-        return False
-    attributes: Any = value.owner.attributes
-    order = list(attributes["permutation"])
-    return order == [*range(len(order) - 2), len(order) - 1, len(order) - 2]
 
 
 KERNELS = {name: _ProductKernel(name) for name in ("matmul", "matmul_shared")}
