@@ -93,7 +93,10 @@ def prepare(contest, with_gradient):
     expected = to_jax(expected.float())
     assert abs(ours(*arrays)[0] - expected).max() <= 0.03 * abs(expected).max()
     peers = [contest.theirs, torch.compile(contest.theirs, dynamic=False), contest.liger]
-    entrants = [lambda: jax.block_until_ready(ours(*arrays)), *(entrant(f) for f in peers if f)]
+    entrants = [
+        lambda: jax.block_until_ready(ours(*arrays)),
+        *(entrant(f) for f in peers if f is not None),
+    ]
     for run in entrants:
         run()
     return entrants

@@ -1,6 +1,11 @@
-"""Runs every kernel's paths once at ragged sizes, for a sanitizer to watch."""
+"""Runs every kernel's paths once at ragged sizes, for a sanitizer to watch.
+
+initcheck does not see what TMA stores, and reports each later read. So with `--for initcheck`, the
+16-bit products run forward only, into float32, which they write with plain stores.
+"""
 
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -19,7 +24,14 @@ rng = np.random.default_rng(0)
 
 def cases():
     """Functions of floating-point arrays, and those arrays' shapes."""
-    for shape in [(3, 3, 5), (2, 301, 24), (2, 150, 200), (2, 150, 131), (3, 9001, 1)]:
+    for shape in [
+        (3, 3, 5),
+        (2, 301, 24),
+        (2, 150, 200),
+        (2, 150, 131),
+        (3, 9001, 1),
+        (3, 9000, 1),
+    ]:
         yield jaxkern.snake, [shape, shape[-1:]]
         yield (
             partial(jaxkern.anti_alias_snake, lengths=np.arange(shape[0]) * 70),
@@ -41,13 +53,12 @@ def cases():
         indices = rng.integers(-shape[1] - 2, shape[1] + 2, at)
         yield partial(jaxkern.take_along_axis, indices=indices, axis=1), [shape]
     if PLATFORM == "cuda":
-        yield from products()
+        yield jaxkern.matmul_shared, [(131, 77), (77, 67)]
+        yield jaxkern.matmul_shared, [(1540, 20), (20, 1540)]
 
 
 def products():
-    yield jaxkern.matmul_shared, [(131, 77), (77, 67)]
-    yield jaxkern.matmul_shared, [(1540, 20), (20, 1540)]
-    for m, k, n in [(75, 201, 183), *PRODUCT_SIZES]:
+    for m, k, n in [(20, 201, 183), *PRODUCT_SIZES[1:]]:
         yield partial(jaxkern.matmul_sigmoid, precision="highest"), [(m, k), (k, n)]
         yield (
             lambda x, w, b, **kw: jaxkern.linear_glu(x, w, bias=b, activation="silu", **kw),
@@ -55,19 +66,28 @@ def products():
         )
 
 
-def prepare(f, shapes, dtype):
+def prepare(f, shapes, dtype, is_product):
     f = partial(f, implementation="ffi")
 
     def every_pass(*arrays):
         y, pull = jax.vjp(f, *arrays)
         return jax.jvp(f, arrays, arrays), pull(y)
 
+    program = every_pass
+    if is_product and dtype != "float32" and "initcheck" in sys.argv:
+        program = partial(f, preferred_element_type="float32")
     arrays = [normal(rng, shape, dtype) for shape in shapes]
-    return partial(jax.jit(every_pass).lower(*arrays).compile(), *arrays)
+    return partial(jax.jit(program).lower(*arrays).compile(), *arrays)
 
 
 if __name__ == "__main__":
-    work = [(*case, dtype) for case in cases() for dtype in ("float32", "bfloat16")]
+    groups = [(cases(), False), *([(products(), True)] if PLATFORM == "cuda" else [])]
+    work = [
+        (*case, dtype, is_product)
+        for group, is_product in groups
+        for case in group
+        for dtype in ("float32", "bfloat16")
+    ]
     with ThreadPoolExecutor() as pool:
         programs = list(pool.map(lambda job: prepare(*job), work))
     for count, program in enumerate(programs, 1):

@@ -80,10 +80,15 @@ def around(*sizes):
     ("dtype", "t"),
     # A CUDA thread's segment, a block's at 64 channels and at one, and a CPU task's.
     [("float32", t) for t in around(33, 66, 132, 128 * 33, 256)]
-    + [("bfloat16", t) for t in around(66, 132, 128 * 66)],
+    + [("bfloat16", t) for t in around(66, 129, 132, 128 * 66, 128 * 129)],
 )
 def test_rows_that_end_near_a_tile_edge(rng, channel_axis, dtype, t):
     check_size(rng, 2, 64 if t < 1000 else 2, t, channel_axis, dtype)
+
+
+@pytest.mark.parametrize("t", around(45, 90))
+def test_wide_rows_that_end_near_a_tile_edge(rng, t):
+    check_size(rng, 2, 192, t, -1, "float32")
 
 
 @layouts

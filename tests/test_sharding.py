@@ -224,7 +224,12 @@ def compile_for_mock_gpus(kind):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["auto", "explicit", "manual"])
 def test_compiling_for_four_gpus(kind):
-    code = f"import test_sharding; test_sharding.compile_for_mock_gpus({kind!r})"
+    code = f"""
+import jax
+jax.config.update("jax_mock_gpu_topology", "4x1x1")
+import test_sharding
+test_sharding.compile_for_mock_gpus({kind!r})
+"""
     flags = "--xla_gpu_shard_autotuning=false --xla_gpu_autotune_level=0"
-    process = run_python("-c", code, XLA_FLAGS=flags, JAX_MOCK_GPU_TOPOLOGY="4x1x1")
+    process = run_python("-c", code, XLA_FLAGS=flags, XLA_PYTHON_CLIENT_PREALLOCATE="false")
     assert process.returncode == 0, process.stdout[-500:] + process.stderr[-3000:]

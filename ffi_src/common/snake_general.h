@@ -20,13 +20,27 @@ struct Window {
   int before, count;
 };
 
+// A filter's taps, with those of each phase side by side.
+struct Polyphase {
+  int per_phase, full_phases;  // the phases after those have one tap fewer
+  float tap[Resampler::kMaxTaps + Resampler::kMaxRatio];
+
+  explicit Polyphase(const Resampler& f)
+      : per_phase(ceil_div(f.taps, f.ratio)), full_phases(f.taps - (per_phase - 1) * f.ratio) {
+    for (int k = 0; k < f.taps; ++k) tap[k % f.ratio * per_phase + k / f.ratio] = f.tap[k];
+  }
+};
+
 struct GeneralTile {
-  static constexpr int kRun = 7;  // odd, so that neighbouring runs start in different banks
+  // Long, to spread the cost of finding the taps, and odd, so that runs start in different banks.
+  static constexpr int kRun = 15;
 
   SnakeFilters filters;
+  Polyphase up_phases, down_phases;
   Divisor<uint32_t> up_ratio, down_ratio, last_ratio;  // the last is that of the decimating stage
   int span, seed_span, out_span;  // the tile's own samples of x, the seed and the result
   Window x, seed, fast;
+  int slow_size;           // of x and the seed, or of the outputs that take their place
   Divisor<uint32_t> runs;  // in each phase of the fast window
   int phase_size;          // the fast signal is stored by phases of `last_ratio`, so that reads are
                            // contiguous
@@ -34,6 +48,8 @@ struct GeneralTile {
   // At least `least` samples of x.
   GeneralTile(const SnakeFilters& f, Pass pass, int least)
       : filters(f),
+        up_phases(f.up),
+        down_phases(f.down),
         up_ratio(f.up.ratio),
         down_ratio(f.down.ratio),
         span(round_up(least, f.down.ratio)) {
@@ -52,33 +68,28 @@ struct GeneralTile {
     };
     x = around(f.up);
     seed = pass == Pass::kForward ? Window{} : around(transposed ? f.down : f.up);
+    slow_size = std::max(x.count + seed.count, round_up(out_span, kRun));
   }
 
   JAXKERN_INLINE int fast_runs() const { return runs.value() * filters.up.ratio; }
-
-  // The outputs take the place of x and the seed.
-  JAXKERN_INLINE int slow_size() const {
-    return std::max(x.count + seed.count, round_up(out_span, kRun));
-  }
-  JAXKERN_INLINE int size() const { return slow_size() + phase_size * last_ratio.value(); }
+  JAXKERN_INLINE int size() const { return slow_size + phase_size * last_ratio.value(); }
 };
 
-// One row of a tile, or one in each lane of V. Its samples are `pitch` apart in each array.
+// One row of a tile, or one in each lane of V. Its samples are kPitch apart in each array.
 // x and a tangent are staged with their ends repeated, and a cotangent with zeros past them.
-template <Pass kPass, class T, class V>
+template <Pass kPass, class T, class V, int kPitch>
 struct GeneralRow {
   static constexpr bool kTransposed = kPass == Pass::kCotangent;
 
   const GeneralTile& tile;
-  V* memory;  // the windows of x, of the seed and of the fast signal
-  int pitch;
+  V* memory;   // the windows of x, of the seed and of the fast signal
   bool first;  // whether the tile starts the row
   int left;    // samples of x from the tile's start to the row's end; capped, and at least 1
   SnakeActivation<kPass, T, V> activation;
 
   JAXKERN_INLINE V* x() const { return memory; }
-  JAXKERN_INLINE V* seed() const { return memory + tile.x.count * pitch; }
-  JAXKERN_INLINE V* fast() const { return memory + tile.slow_size() * pitch; }
+  JAXKERN_INLINE V* seed() const { return memory + tile.x.count * kPitch; }
+  JAXKERN_INLINE V* fast() const { return memory + tile.slow_size * kPitch; }
   JAXKERN_INLINE V* out() const { return memory; }
 
   // Makes and stores a run of the fast signal's window.
@@ -86,23 +97,27 @@ struct GeneralRow {
     const auto& [up, down] = tile.filters;
     const auto [phase, run] = tile.runs.divide(index);
     const int i = phase + run * kRun * up.ratio, n = i - tile.fast.before;
-    // With unequal ratios, the cotangent's samples fall on different phases of the other filter.
-    if ((first && n <= 0) || n + (kRun - 1) * up.ratio >= left * up.ratio - 1 ||
-        (kTransposed && up.ratio != down.ratio)) {
-      JAXKERN_NO_UNROLL
-      for (int j = 0; j < kRun; ++j) activate_anywhere(i + j * up.ratio);
-      return;
-    }
     V u[kRun] = {}, seeds[kRun] = {};
-    interpolate(u, up, tile.up_ratio, x(), tile.x, n);
-    if constexpr (kPass != Pass::kForward) {
-      interpolate(seeds, kTransposed ? down : up, tile.up_ratio, seed(), tile.seed, n);
-    } JAXKERN_UNROLL
+    interpolate_up(u, seeds, n);
+    if (kTransposed && up.ratio == down.ratio) {
+      interpolate(seeds, tile.down_phases, tile.down_ratio, down.centre, seed(), tile.seed, n);
+    } else if (kTransposed) {  // each sample falls on another phase of this filter
+      JAXKERN_UNROLL
+      for (int j = 0; j < kRun; ++j) {
+        V one[1] = {};
+        interpolate(one, tile.down_phases, tile.down_ratio, down.centre, seed(), tile.seed,
+                    n + j * up.ratio);
+        seeds[j] = one[0];
+      }
+    }
+    if (first && n <= 0) mend_end<true>(u, seeds, n);
+    if (n + (kRun - 1) * up.ratio >= last_sample()) mend_end<false>(u, seeds, n);
+    JAXKERN_UNROLL
     for (int j = 0; j < kRun; ++j) u[j] = activate(u[j], seeds[j], n + j * up.ratio);
     if (kTransposed || up.ratio == down.ratio) {
-      V* const to = fast() + int(phase * tile.phase_size + run * kRun) * pitch;
+      V* const to = fast() + int(phase * tile.phase_size + run * kRun) * kPitch;
       JAXKERN_UNROLL
-      for (int j = 0; j < kRun; ++j) to[j * pitch] = u[j];
+      for (int j = 0; j < kRun; ++j) to[j * kPitch] = u[j];
     } else {
       JAXKERN_UNROLL
       for (int j = 0; j < kRun; ++j) fast_entry(i + j * up.ratio) = u[j];
@@ -114,25 +129,23 @@ struct GeneralRow {
     const int end = kTransposed ? left : tile.filters.output_length(left);
     V sums[kRun] = {};
     JAXKERN_NO_UNROLL
-    for (int phase = 0; t < end && phase < last_filter().ratio; ++phase) {
-      add_phase<1>(sums, last_filter(), phase, fast() + (phase * tile.phase_size + t) * pitch);
-    } JAXKERN_UNROLL
-    for (int j = 0; j < kRun; ++j) out()[(t + j) * pitch] = t + j < end ? sums[j] : V{};
+    for (int phase = 0; t < end && phase < int(tile.last_ratio.value()); ++phase) {
+      add_phase<1>(sums, kTransposed ? tile.up_phases : tile.down_phases, phase,
+                   fast() + (phase * tile.phase_size + t) * kPitch);
+    }
+    JAXKERN_UNROLL
+    for (int j = 0; j < kRun; ++j) out()[(t + j) * kPitch] = t + j < end ? sums[j] : V{};
     if (kTransposed && first && t == 0 && left > 0) out()[0] = end_of_x_cotangent(0);
     if (kTransposed && t < left && left <= t + kRun)
-      out()[(left - 1) * pitch] = end_of_x_cotangent(left - 1);
+      out()[(left - 1) * kPitch] = end_of_x_cotangent(left - 1);
   }
 
  private:
   static constexpr int kRun = GeneralTile::kRun;
 
-  JAXKERN_INLINE const Resampler& last_filter() const {
-    return kTransposed ? tile.filters.up : tile.filters.down;
-  }
-
   JAXKERN_INLINE V& fast_entry(int i) const {
     const auto [position, phase] = tile.last_ratio.divide(i);
-    return fast()[int(phase * tile.phase_size + position) * pitch];
+    return fast()[int(phase * tile.phase_size + position) * kPitch];
   }
 
   // Fast sample n. It counts towards the parameters' sums unless it is a neighbouring tile's.
@@ -144,40 +157,40 @@ struct GeneralRow {
     return v;
   }
 
-  // One entry of the fast signal's window, which may be at or past an end of the row.
-  JAXKERN_INLINE void activate_anywhere(int i) {
-    const auto& [up, down] = tile.filters;
-    const int wanted = i - tile.fast.before, last = left * up.ratio - 1;
-    const int n = std::min(first ? std::max(wanted, 0) : wanted, last);
-    if (kTransposed && n != wanted) return void(fast_entry(i) = V{});
-    V u[1] = {}, seeds[1] = {};
-    interpolate(u, up, tile.up_ratio, x(), tile.x, n);
-    if constexpr (kPass == Pass::kTangent) {
-      interpolate(seeds, up, tile.up_ratio, seed(), tile.seed, n);
-    } else if constexpr (kTransposed) {
-      if ((first && n == 0) || n == last) {
-        seeds[0] = end_of_v_cotangent(n, first && n == 0, n == last);
-      } else {
-        interpolate(seeds, down, tile.down_ratio, seed(), tile.seed, n);
-      }
+  JAXKERN_INLINE int last_sample() const { return left * tile.filters.up.ratio - 1; }
+
+  // Past an end of the row, the run from n repeats the end sample. Transposed, it is zero there.
+  template <bool kHead>
+  JAXKERN_INLINE void mend_end(V (&u)[kRun], V (&seeds)[kRun], int n) const {
+    const int end = kHead ? 0 : last_sample();
+    V end_u[1] = {}, end_seed[1] = {};
+    if constexpr (kTransposed) {
+      end_seed[0] = end_of_v_cotangent(end, first && end == 0, end == last_sample());
+    } else {
+      interpolate_up(end_u, end_seed, end);
     }
-    fast_entry(i) = activate(u[0], seeds[0], n);
+    JAXKERN_UNROLL
+    for (int j = 0; j < kRun; ++j, n += tile.filters.up.ratio) {
+      if (kHead ? n < end : n > end) u[j] = end_u[0], seeds[j] = kTransposed ? V{} : end_seed[0];
+      if (kTransposed && n == end) seeds[j] = end_seed[0];
+    }
   }
 
-  // Adds one phase's taps, from k on, to a run of sums. Each tap's inputs are `kStep` on from the
-  // last one's. The default filters have six taps in each phase.
+  // Adds one phase's taps to a run of sums. Each tap's inputs are `kStep` on from the last one's.
+  // The default filters have six taps in each phase.
   template <int kStep, int kCount>
-  JAXKERN_INLINE void add_phase(V (&sums)[kCount], const Resampler& f, int k, const V* from) const {
+  JAXKERN_INLINE static void add_phase(V (&sums)[kCount], const Polyphase& f, int phase,
+                                       const V* from) {
+    int k = phase * f.per_phase;
+    const int end = k + f.per_phase - (phase >= f.full_phases);
     const auto add_taps = [&]<int kTaps>() {
       JAXKERN_NO_UNROLL
-      for (; k + (kTaps - 1) * f.ratio < f.taps;
-           k += kTaps * f.ratio, from += kTaps * kStep * pitch) {
+      for (; k + kTaps <= end; k += kTaps, from += kTaps * kStep * kPitch) {
         JAXKERN_UNROLL
         for (int i = 0; i < kTaps; ++i) {
-          const float tap = f.tap[k + i * f.ratio];
           JAXKERN_UNROLL
           for (int j = 0; j < kCount; ++j)
-            sums[j] = mad(from[(j + i * kStep) * pitch], tap, sums[j]);
+            sums[j] = mad(from[(j + i * kStep) * kPitch], f.tap[k + i], sums[j]);
         }
       }
     };
@@ -187,11 +200,21 @@ struct GeneralRow {
 
   // Fast samples n, n + ratio and so on, from a slow window.
   template <int kCount>
-  JAXKERN_INLINE void interpolate(V (&sums)[kCount], const Resampler& f,
-                                  const Divisor<uint32_t>& ratio, const V* slow, Window window,
-                                  int n) const {
-    const auto [newest, phase] = ratio.divide(n + f.centre + window.before * f.ratio);
-    add_phase<-1>(sums, f, phase, slow + int(newest) * pitch);
+  JAXKERN_INLINE static void interpolate(V (&sums)[kCount], const Polyphase& f,
+                                         const Divisor<uint32_t>& ratio, int centre, const V* slow,
+                                         Window window, int n) {
+    const auto [newest, phase] = ratio.divide(n + centre + window.before * ratio.value());
+    add_phase<-1>(sums, f, phase, slow + int(newest) * kPitch);
+  }
+
+  // Of x and, if the seed is a tangent, of that.
+  template <int kCount>
+  JAXKERN_INLINE void interpolate_up(V (&u)[kCount], V (&tangents)[kCount], int n) const {
+    const int centre = tile.filters.up.centre;
+    interpolate(u, tile.up_phases, tile.up_ratio, centre, x(), tile.x, n);
+    if constexpr (kPass == Pass::kTangent) {
+      interpolate(tangents, tile.up_phases, tile.up_ratio, centre, seed(), tile.seed, n);
+    }
   }
 
   JAXKERN_INLINE static float sum_taps(const Resampler& f, int from, int to, int step) {
@@ -206,10 +229,10 @@ struct GeneralRow {
   JAXKERN_INLINE V end_of_v_cotangent(int n, bool is_head, bool is_tail) const {
     const Resampler& f = tile.filters.down;
     const auto [newest, phase] = tile.down_ratio.divide(n + f.centre + tile.seed.before * f.ratio);
-    const V* from = seed() + int(newest) * pitch;
+    const V* from = seed() + int(newest) * kPitch;
     V sum{};
     JAXKERN_NO_UNROLL
-    for (int k = phase; k < f.taps; k += f.ratio, from -= pitch) {
+    for (int k = phase; k < f.taps; k += f.ratio, from -= kPitch) {
       sum += *from * sum_taps(f, is_head ? 0 : k, is_tail ? f.taps - 1 : k, 1);
     }
     return sum;

@@ -122,7 +122,8 @@ struct Decimator {
         if (at.head == -1) sum[3 + j] += pair.second * f.head[j];
         if (at.tail == 0) sum[j] += pair.first * f.tail[j];
       }
-    } JAXKERN_UNROLL
+    }
+    JAXKERN_UNROLL
     for (int j = 0; j < 5; ++j) pending[j] = sum[j + 1];
     return sum[0];
   }
@@ -151,7 +152,8 @@ class SnakeStream {
       const Sample<V> sample = load(first ? 0 : i - kReach);
       x_.prime(i, sample.x, first);
       seed_.prime(i, sample.seed, first);
-    } JAXKERN_UNROLL
+    }
+    JAXKERN_UNROLL
     for (int i = 0; i < kReach; ++i) {
       step(load(i), {first ? i - 3 : Place::kFar, at.tail - (i - 3)});
     }

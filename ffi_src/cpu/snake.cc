@@ -103,8 +103,8 @@ void run_general(const SnakeArgs& args, const GeneralTile& tile, const RowTask& 
     }
     const auto coefficients = task.coefficients();
     vectorised([&] {
-      GeneralRow<kPass, float, Lanes> row{tile, as_lanes(memory.data()), 1, task.stretch == 0,
-                                          left, {coefficients}};
+      GeneralRow<kPass, float, Lanes, 1> row{
+          tile, as_lanes(memory.data()), task.stretch == 0, left, {coefficients}};
       for (int run = 0; run < tile.fast_runs(); ++run) row.activate_run(run);
       for (int t = 0; t < count; t += GeneralTile::kRun) row.decimate_run(t);
       sums = row.activation.sums;

@@ -19,9 +19,8 @@ static_assert(SnakeTiling::kMaxThreads <= kMaxSummingThreads);
 
 // Steps unrolled together. Longer groups save loop overhead, and miss the instruction cache. Only
 // groups near the end of a row check for it.
-constexpr int kGroup = 6, kCheckedGroup = 3;
-static_assert(SnakeTiling::kShortSegment % kCheckedGroup == 0 && kGroup % kCheckedGroup == 0 &&
-              SnakeTiling::kLongSegment % kCheckedGroup == 0);
+constexpr int kGroup = 6, kCheckedGroup = SnakeTiling::kSegmentUnit;
+static_assert(kGroup % kCheckedGroup == 0);
 
 // Output t replaces input t + kShift, which its own thread has just read. Of the shifts that reach
 // far enough, this is the least that keeps every line's alignment to 16 bytes.
@@ -159,7 +158,7 @@ void anti_alias_snake(Executor stream, const SnakeArgs& args, const SnakeFilters
   if (rows == 0) return;
   dispatch_float(args.dtype, [&]<class T>() {
     const int step_bytes = (args.pass == Pass::kForward ? 1 : 2) * sizeof(T);
-    const SnakeTiling tiling(args.rows, step_bytes);
+    const SnakeTiling tiling(args.rows, args.pass, sizeof(T));
     const Grid grid{tiling.tiles, dim3(tiling.width, tiling.segments, tiling.entries),
                     size_t(tile_size(tiling)) * step_bytes};
     dispatch_pass(args.pass, [&]<Pass kPass>() {

@@ -1,7 +1,7 @@
 // The plain Snake, its tangent and its cotangent. Memory bounds them.
 //
 // A thread takes a column of vectors down a stretch of time, so it loads its parameters once. A
-// vector is four channels or, in channels-first data, four time steps; or one element if
+// vector is four channels or, in channels-first data, 16 bytes of time steps; or one element if
 // misaligned.
 #include "common/divisor.h"
 #include "cuda/snake_sums.cuh"
@@ -11,10 +11,14 @@ namespace jaxkern {
 namespace {
 
 constexpr int kThreads = kMaxSummingThreads;
-constexpr int kMaxColumns = 32;
-constexpr int kBatch = 4, kStepsPerThread = 4 * kBatch;  // a batch of loads is in flight together
-static_assert(kThreads / kMaxColumns * kStepsPerThread * sizeof(Float16) >=
-              SnakeArgs::kBytesPerSlot);
+constexpr int kMaxColumns = 64, kMaxHeight = 128;
+constexpr int kBatch = 4;  // loads that are in flight together
+
+// Short stretches spread more evenly. The cotangent's must repay its sums, and fill a slot.
+template <Pass kPass, class T>
+constexpr int kStepsPerThread =
+    kPass == Pass::kCotangent ? SnakeArgs::kBytesPerSlot / sizeof(T) / (kThreads / kMaxColumns)
+                              : 2 * kBatch;
 
 // The signal as [outer, steps, columns] vectors. A block is [z, y × kStepsPerThread, x] of them.
 struct Columns {
@@ -33,32 +37,34 @@ __global__ void __launch_bounds__(kThreads)
                 column = int64_t{slice} * blockDim.x + threadIdx.x;
   const bool has_row = entry < args.rows.outer && column < shape.columns;
   const int64_t row = has_row ? (entry * shape.columns + column) * kRows : 0;
-  const int64_t first = int64_t{stretch} * blockDim.y * kStepsPerThread + threadIdx.y;
+  const int64_t first = int64_t{stretch} * blockDim.y * kStepsPerThread<kPass, T> + threadIdx.y;
   const int left =
-      has_row ? std::min<int64_t>(shape.steps - first, blockDim.y * kStepsPerThread) : 0;
+      has_row ? std::min<int64_t>(shape.steps - first, blockDim.y * kStepsPerThread<kPass, T>) : 0;
   const int64_t stride = blockDim.y * shape.columns * kWidth;
 
   SnakeActivation<kPass, T, float> activations[kRows];
 #pragma unroll
   for (int r = 0; r < kRows; ++r) activations[r].k = load_coefficients<kPass>(args, row + r);
 
+  const bool has_seed = kPass == Pass::kCotangent || args.seed;
+  const T* const seeds = static_cast<const T*>(has_seed ? args.seed : args.x);
   int64_t at = ((entry * shape.steps + first) * shape.columns + column) * kWidth;
 #pragma unroll 1
   for (int step = 0; step < left; step += kBatch * blockDim.y, at += kBatch * stride) {
+    // No load is under a condition, where it would be unpacked before the next one starts.
     Elements x[kBatch], seed[kBatch] = {};
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if (step + i * int(blockDim.y) >= left) continue;
-      x[i] = Elements::load(static_cast<const T*>(args.x) + at + i * stride);
-      if (kPass != Pass::kForward && args.seed)
-        seed[i] = Elements::load(static_cast<const T*>(args.seed) + at + i * stride);
+      const int64_t from = at + (step + i * int(blockDim.y) < left ? i * stride : 0);
+      x[i] = Elements::load(static_cast<const T*>(args.x) + from);
+      if (kPass != Pass::kForward) seed[i] = Elements::load(seeds + from);
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       if (step + i * int(blockDim.y) >= left) continue;
 #pragma unroll
       for (int j = 0; j < kWidth; ++j)
-        x[i][j] = T(activations[j % kRows](float(x[i][j]), float(seed[i][j])));
+        x[i][j] = T(activations[j % kRows](float(x[i][j]), has_seed ? float(seed[i][j]) : 0));
       if (args.out) x[i].store(static_cast<T*>(args.out) + at + i * stride);
     }
   }
@@ -75,9 +81,10 @@ template <Pass kPass, class T, int kWidth, int kRows>
 void launch_columns(cudaStream_t stream, const SnakeArgs& args) {
   const int64_t steps = args.rows.length * kRows / kWidth, columns = args.rows.inner / kRows;
   const int64_t slices = ceil_div(columns, kMaxColumns);
-  const int x = ceil_div(columns, slices), y = clamp(ceil_div(steps, kBatch), 1, kThreads / x);
+  const int x = ceil_div(columns, slices),
+            y = clamp(ceil_div(steps, kBatch), 1, std::min(kThreads / x, kMaxHeight));
   const int z = std::min(kThreads / (x * y), 64);  // blockDim.z's limit
-  const int64_t stretches = std::max<int64_t>(ceil_div(steps, y * kStepsPerThread), 1);
+  const int64_t stretches = std::max<int64_t>(ceil_div(steps, y * kStepsPerThread<kPass, T>), 1);
   launch(snake_kernel<kPass, T, kWidth, kRows>,
          {ceil_div(args.rows.outer, z) * stretches * slices, dim3(x, y, z)}, stream, args,
          Columns{steps, columns, Divisor<uint32_t>(slices), Divisor<uint32_t>(stretches)});
@@ -92,10 +99,13 @@ void snake(Executor stream, const SnakeArgs& args) {
     dispatch_float(args.dtype, [&]<class T>() {
       const bool along_time = args.rows.inner == 1;
       const int64_t run = along_time ? args.rows.length : args.rows.inner;
-      if (widest_unit(args.x, args.seed, args.out, run * sizeof(T)) < 4 * sizeof(T)) {
+      constexpr int kSteps = Vector<T>::kSize;
+      const int width = along_time ? kSteps : 4;
+      if (widest_unit(args.x, args.seed, args.out, run * sizeof(T)) < width * sizeof(T)) {
         return launch_columns<kPass, T, 1, 1>(stream, args);
       }
-      (along_time ? launch_columns<kPass, T, 4, 1> : launch_columns<kPass, T, 4, 4>)(stream, args);
+      (along_time ? launch_columns<kPass, T, kSteps, 1> : launch_columns<kPass, T, 4, 4>)(stream,
+                                                                                          args);
     });
   });
 }

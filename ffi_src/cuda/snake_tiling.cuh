@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "common/divisor.h"
+#include "common/pass.h"
 #include "common/platform.h"
 #include "cuda/staging.cuh"
 
@@ -17,18 +18,23 @@ struct SnakeTiling {
   static constexpr int kWholeWidth = 128;  // more channels than this are cut into slices
   static constexpr int kMaxThreads = 2 * kWholeWidth;
 
-  // Longer segments repeat less of their neighbours' work, and take more shared memory. Both make
-  // an odd number of words where banks matter, and cover a power of two with few idle lanes.
-  static constexpr int kLongSegment = 66, kShortSegment = 33;
+  static constexpr int kSegmentUnit = 3;  // every segment is a multiple
 
   int segment, width, segments, entries;
   Divisor<uint32_t> slices, stretches;  // tiles across the inner axis and along time
   int64_t tiles;
 
-  // `step_bytes` is the shared memory that one step of one row takes.
-  SnakeTiling(Rows rows, int step_bytes) {
-    segment = step_bytes <= 4 ? kLongSegment : kShortSegment;
+  // Longer segments repeat less of their neighbours' work. Shorter ones leave room for more blocks,
+  // which matters to float32 on narrow signals. These are the fastest on an H100: they spread over
+  // the banks, and cover a power of two with few idle lanes.
+  static int choose_segment(Rows rows, Pass pass, int element_bytes) {
+    if (pass != Pass::kForward) return element_bytes == 2 ? 66 : 33;
+    if (element_bytes == 2) return rows.inner == 1 ? 129 : 66;
+    return rows.inner == 1 ? 66 : rows.inner > kWholeWidth ? 45 : 33;
+  }
 
+  SnakeTiling(Rows rows, Pass pass, int element_bytes)
+      : segment(choose_segment(rows, pass, element_bytes)) {
     const int64_t across = rows.inner <= kWholeWidth ? 1 : ceil_div(rows.inner, Patch::kMaxWidth);
     width = across == 1 ? rows.inner : round_up(ceil_div(rows.inner, across), 8);
     slices = Divisor<uint32_t>(ceil_div(rows.inner, width));

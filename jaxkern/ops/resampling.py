@@ -4,7 +4,7 @@ Signals are kept as phases: element t of phase p of r is sample r * t + p. Filte
 of shifted slices, which XLA runs ten times faster than depthwise convolutions.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxkern._core.arguments import as_count
-from jaxkern._core.types import with_size
+from jaxkern._core.types import arithmetic_dtype, with_size
 
 
 def kaiser_sinc_filter(ratio: int = 2, taps: int | None = None) -> np.ndarray:
@@ -73,18 +73,8 @@ class Resampler:
         return -(-len(self.taps) // (2 * self.ratio))
 
     def upsample(self, x: Array, axis: int) -> list[Array]:
-        centre = (len(self.taps) - self.ratio) // 2
         padded = _extend(x, _end(x, 0, axis), self._reach, _end(x, -1, axis), self._reach, axis)
-        return [
-            _weighted_sum(
-                [
-                    (self.ratio * tap, _window(padded, self._reach + shift // self.ratio, x, axis))
-                    for k, tap in enumerate(self.taps)
-                    if (shift := phase + centre - k) % self.ratio == 0
-                ]
-            )
-            for phase in range(self.ratio)
-        ]
+        return self._interpolate(padded, axis)
 
     def downsample(self, phases: Sequence[Array], axis: int) -> Array:
         first, last = _end(phases[0], 0, axis), _end(phases[-1], -1, axis)
@@ -95,9 +85,57 @@ class Resampler:
                 lax.slice_in_dim(signal, p, None, self.ratio, axis) for p in range(self.ratio)
             ]
         padded = [_extend(phase, first, self._reach, last, self._reach, axis) for phase in phases]
+        return self._decimate(padded, axis)
+
+    def _interpolate(self, padded: Array, axis: int) -> list[Array]:
+        centre = (len(self.taps) - self.ratio) // 2
+        return [
+            _weighted_sum(
+                [
+                    (self.ratio * tap, self._window(padded, shift // self.ratio, axis))
+                    for k, tap in enumerate(self.taps)
+                    if (shift := phase + centre - k) % self.ratio == 0
+                ]
+            )
+            for phase in range(self.ratio)
+        ]
+
+    def _decimate(self, padded: Sequence[Array], axis: int) -> Array:
         places = (divmod(k - (len(self.taps) - 1) // 2, self.ratio) for k in range(len(self.taps)))
-        windows = [_window(padded[p], self._reach + shift, phases[0], axis) for shift, p in places]
+        windows = [self._window(padded[phase], shift, axis) for shift, phase in places]
         return _weighted_sum(list(zip(self.taps, windows, strict=True)))
+
+    def _window(self, padded: Array, shift: int, axis: int) -> Array:
+        end = padded.shape[axis] - self._reach + shift
+        return lax.slice_in_dim(padded, self._reach + shift, end, axis=axis)
+
+
+def resample_with_margins(
+    f: Callable[[Array], Array], x: Array, up: Resampler, down: Resampler, axis: int
+) -> Array:
+    """`down.downsample(map(f, up.upsample(x)))` in float32 or wider, for equal ratios.
+
+    It selects the repeated ends, where those methods concatenate them. On a GPU, XLA runs this
+    nearly twice as fast, but its transpose a fifth slower.
+    """
+
+    def with_ends(padded: Array, first: Array, last: Array, margin: int) -> Array:
+        is_head, is_inside = (
+            is_before(jnp.full([1] * x.ndim, end, jnp.int32), padded, axis)
+            for end in (margin, margin + x.shape[axis])
+        )
+        return jnp.where(is_head, first, jnp.where(is_inside, padded, last))
+
+    margin = up._reach + down._reach
+    widths = with_size([(0, 0, 0)] * x.ndim, axis, (margin, margin, 0))
+    padded = lax.pad(x, jnp.zeros_like(x, shape=()), widths)
+    padded = lax.optimization_barrier(
+        with_ends(padded, _end(x, 0, axis), _end(x, -1, axis), margin)
+    )
+    phases = list(map(f, up._interpolate(padded.astype(arithmetic_dtype(x.dtype)), axis)))
+    first, last = _end(phases[0], down._reach, axis), _end(phases[-1], -1 - down._reach, axis)
+    phases = [with_ends(phase, first, last, down._reach) for phase in phases]
+    return down._decimate(lax.optimization_barrier(phases), axis)
 
 
 def is_before(lengths: Array, x: Array, axis: int) -> Array:
@@ -119,7 +157,7 @@ def hold_last(phases: Sequence[Array], lengths: Array, axis: int) -> list[Array]
 
 
 def _end(x: Array, index: int, axis: int) -> Array:
-    start = 0 if index == 0 else x.shape[axis] - 1
+    start = index if index >= 0 else x.shape[axis] + index
     return lax.slice_in_dim(x, start, start + 1, axis=axis)
 
 
@@ -127,10 +165,6 @@ def _extend(x: Array, first: Array, before: int, last: Array, after: int, axis: 
     return jnp.concatenate(
         [jnp.repeat(first, before, axis), x, jnp.repeat(last, after, axis)], axis
     )
-
-
-def _window(padded: Array, start: int, like: Array, axis: int) -> Array:
-    return lax.slice_in_dim(padded, start, start + like.shape[axis], axis=axis)
 
 
 def _weighted_sum(terms: Sequence[tuple[float, Array]]) -> Array:

@@ -23,7 +23,7 @@ from jaxkern._core.types import (
     with_result_type,
     with_size,
 )
-from jaxkern.ops.resampling import Resampler, hold_last, is_before
+from jaxkern.ops.resampling import Resampler, hold_last, is_before, resample_with_margins
 
 
 def anti_alias_snake(
@@ -173,7 +173,27 @@ def _snake_formula(
 
 def _anti_alias_formula(*operands: Array, **params: Any) -> list[Array]:
     (result,) = _anti_alias_results(*map(jax.typeof, operands), **params)
-    return [with_result_type(partial(_resample_around_snake, **params), result, *operands)]
+    f: Any = partial(_resample_around_snake, **params)
+    length = result.shape[params["axis"]]
+    fits_int32 = not isinstance(length, int) or 0 < length < 2**30
+    if fits_int32 and len(operands) == 3 and params["up"].ratio == params["down"].ratio:
+        differentiable, f = f, jax.custom_jvp(lambda *arrays: _forward_only(*arrays, **params))
+        f.defjvp(lambda primals, tangents: jax.jvp(differentiable, primals, tangents))
+    return [with_result_type(f, result, *operands)]
+
+
+def _forward_only(
+    x: Array,
+    alpha: Array,
+    beta: Array,
+    *,
+    axis: int,
+    log_scale: bool,
+    up: Resampler,
+    down: Resampler,
+) -> Array:
+    activate = partial(_activate, alpha=alpha, beta=beta, log_scale=log_scale)
+    return resample_with_margins(activate, x, up, down, axis).astype(x.dtype)
 
 
 def _resample_around_snake(
