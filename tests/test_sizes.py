@@ -125,16 +125,11 @@ def test_ten_times_the_size_takes_about_ten_times_the_memory(rng, name, axis):
     assert peak_bytes(20) <= 11 * peak_bytes(2)
 
 
-def huge(test):
-    """They share a worker, so that only one at a time takes the memory."""
-    return pytest.mark.huge(pytest.mark.xdist_group("huge")(test))
-
-
 def repeated(x, times, axis=0):
     return jnp.tile(x, [times if a == axis else 1 for a in range(x.ndim)])
 
 
-@huge
+@pytest.mark.huge
 @pytest.mark.parametrize(
     ("name", "dtype", "t", "c"),
     [(name, "bfloat16", 1032, 1032 if "matmul_s" in name else 8) for name in OPS]
@@ -161,7 +156,7 @@ def test_past_two_billion_elements(rng, name, dtype, t, c):
     assert (errors(arrays, small) <= 2**-6).all()
 
 
-@huge
+@pytest.mark.huge
 @pytest.mark.parametrize(("shape", "channel_axis"), [((-1, 192), -1), ((-1, 1), -1)])
 def test_a_signal_of_two_billion_samples(rng, shape, channel_axis):
     """A periodic signal must give, near its end, what it gives in a short one."""
@@ -176,7 +171,7 @@ def test_a_signal_of_two_billion_samples(rng, shape, channel_axis):
     assert_same_bits(ending(period, 2**31 // period.size + 2), ending(period, 2))
 
 
-@huge
+@pytest.mark.huge
 def test_the_last_of_74900_gated_rows(rng):
     row = normal(rng, (1, 28672), "bfloat16")
 
@@ -188,7 +183,7 @@ def test_the_last_of_74900_gated_rows(rng):
     assert_same_bits(last(row, 74_900), last(row, 1))
 
 
-@huge
+@pytest.mark.huge
 def test_indices_past_two_billion(x64):
     def pick(x):
         return jaxkern.gather(x, jnp.array([2**31 + 1, -1, -1]), 0, implementation="ffi")

@@ -29,7 +29,8 @@ struct SnakeTiling {
   // the banks, and cover a power of two with few idle lanes.
   static int choose_segment(Rows rows, Pass pass, int element_bytes) {
     if (pass != Pass::kForward) return element_bytes == 2 ? 66 : 33;
-    if (element_bytes == 2) return rows.inner == 1 ? 129 : 66;
+    // The longest needs a row for each warp. Shorter rows would collide in the banks.
+    if (element_bytes == 2) return rows.inner == 1 && rows.length >= kWarp * 128 ? 129 : 66;
     return rows.inner == 1 ? 66 : rows.inner > kWholeWidth ? 45 : 33;
   }
 

@@ -63,7 +63,7 @@ class Case:
         audio_seconds: What a whole model generates. Such a case is timed by the wall clock.
         baseline: What XLA is timed on, if it has a faster form than the op's own formula.
         implementation: Ours, on a GPU.
-        tolerance: For the difference from XLA's result, if it is more than a last rounding.
+        tolerance: For the difference from the formula's result, if it is more than a last rounding.
     """
 
     label: str

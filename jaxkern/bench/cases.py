@@ -110,9 +110,13 @@ def _stack(count: int, shape: tuple[int, ...], axis: int, dtype: DTypeLike, mode
     def function(*arrays: Array, implementation: Implementation) -> Array:
         return jaxkern.stack(arrays, axis, implementation=implementation)
 
-    x = Input(shape, dtype)
+    x, passes = Input(shape, dtype), 2 if mode == "forward + gradient" else 1
     return Case(
-        f"{count} × {list(shape)}, axis {axis}", function, [x] * count, mode, 2 * count * x.bytes
+        f"{count} × {list(shape)}, axis {axis}",
+        function,
+        [x] * count,
+        mode,
+        2 * passes * count * x.bytes,
     )
 
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -45,16 +45,19 @@ class Result:
 def run(cases: Sequence[tuple[str, Case]], advance: Callable[[], None]) -> Iterator[Result]:
     """Measures each (op, case). Calls `advance` twice for each: once compiled, and once timed."""
 
-    def compile_case(case: Case) -> tuple[Any, Any, Any]:
+    def compile_case(case: Case) -> tuple[Any, ...]:
         structs = [argument.struct for argument in case.arguments()]
         implementation = (
             case.implementation if on_gpu() else None
         )  # a CPU has no kernels for products
         ours, xla = (case.program(i).lower(*structs) for i in (implementation, "xla"))
         compare = jax.jit(_relative_error).lower(ours.out_info, ours.out_info)
-        programs = ours.compile(), xla.compile(), compare.compile()
+        programs = [lowered.compile() for lowered in (ours, xla, compare)]
+        formula = programs[1]
+        if case.baseline:  # which rounds more often, and is no reference
+            formula = replace(case, baseline=None).program("xla").lower(*structs).compile()
         advance()
-        return programs
+        return *programs, formula
 
     # All compilation comes first, because XLA autotunes on the device.
     with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -64,9 +67,9 @@ def run(cases: Sequence[tuple[str, Case]], advance: Callable[[], None]) -> Itera
         advance()
 
 
-def _measure(op: str, case: Case, ours: Any, xla: Any, compare: Any) -> Result:
+def _measure(op: str, case: Case, ours: Any, xla: Any, compare: Any, formula: Any) -> Result:
     arguments = [argument.sample(seed) for seed, argument in enumerate(case.arguments())]
-    error = float(compare(ours(*arguments), xla(*arguments)))
+    error = float(compare(ours(*arguments), formula(*arguments)))
     arrays = jax.tree.leaves((arguments, ours.out_info))
     largest = max(array.size * array.dtype.itemsize for array in arrays)
     probe = Input((largest // jnp.dtype(case.copy_dtype).itemsize,), case.copy_dtype).sample(0)
