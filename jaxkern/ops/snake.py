@@ -174,9 +174,10 @@ def _snake_formula(
 def _anti_alias_formula(*operands: Array, **params: Any) -> list[Array]:
     (result,) = _anti_alias_results(*map(jax.typeof, operands), **params)
     f: Any = partial(_resample_around_snake, **params)
-    length = result.shape[params["axis"]]
-    fits_int32 = not isinstance(length, int) or 0 < length < 2**30
-    if fits_int32 and len(operands) == 3 and params["up"].ratio == params["down"].ratio:
+    length, has_lengths = result.shape[params["axis"]], len(operands) == 4
+    is_usual_length = not isinstance(length, int) or 0 < length < 2**30  # margins count in int32
+    if is_usual_length and not has_lengths and params["up"].ratio == params["down"].ratio:
+        # One form is faster forward, and the other under differentiation.
         differentiable, f = f, jax.custom_jvp(lambda *arrays: _forward_only(*arrays, **params))
         f.defjvp(lambda primals, tangents: jax.jvp(differentiable, primals, tangents))
     return [with_result_type(f, result, *operands)]
