@@ -33,11 +33,12 @@ def cases():
         (3, 9000, 1),
     ]:
         yield jaxkern.snake, [shape, shape[-1:]]
-        yield (
-            partial(jaxkern.anti_alias_snake, lengths=np.arange(shape[0]) * 70),
-            [shape, shape[-1:]],
-        )
-        for options in ({}, {"up_ratio": 3, "lengths": rng.integers(shape[1] + 1, size=shape[0])}):
+        for options in (
+            {},
+            {"lengths": np.arange(shape[0]) * 70},
+            {"up_ratio": 4, "down_ratio": 4},
+            {"up_ratio": 3, "lengths": rng.integers(shape[1] + 1, size=shape[0])},
+        ):
             yield partial(jaxkern.anti_alias_snake, **options), [shape, shape[-1:]]
     for shape in [(5, 48), (5, 6)]:
         yield jaxkern.geglu, [shape]

@@ -69,11 +69,14 @@ def test_snake(data, rng, shape, dtype, log_scale, count):
 
 
 @given(st.data(), rngs, shapes(2), dtypes, st.sampled_from([-1, -2]), st.booleans())
-def test_anti_alias_snake(data, rng, shape, dtype, channel_axis, is_tuned):
+def test_anti_alias_snake(data, rng, shape, dtype, channel_axis, streams):
     options = {"channel_axis": channel_axis, "log_scale": data.draw(st.booleans())}
-    for stage in () if is_tuned else ("up", "down"):
-        ratio = options[f"{stage}_ratio"] = data.draw(st.integers(1, 8))
-        taps = data.draw(st.integers(2 * ratio if stage == "up" else 2, 24))
+    ratios = st.just(data.draw(st.sampled_from([2, 4]))) if streams else st.integers(1, 8)
+    for stage in ("up", "down"):
+        ratio = options[f"{stage}_ratio"] = data.draw(ratios)
+        taps = (
+            6 * ratio if streams else data.draw(st.integers(2 * ratio if stage == "up" else 2, 24))
+        )
         options[f"{stage}_filter"] = rng.dirichlet(np.ones(taps))
     parameters = rng.uniform(0.5, 1, (2, shape[channel_axis])).astype(np.float32)
     ops = jaxkern.anti_alias_snake, reference.anti_alias_snake

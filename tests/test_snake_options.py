@@ -57,10 +57,11 @@ def check_filters(rng, setting, b, c, t, channel_axis, dtype="float32", implemen
     check(rng, ours, partial(reference.anti_alias_snake, **options), shape, channel_axis, dtype)
 
 
-# (up ratio, its taps, down ratio, its taps). The first takes the tuned kernels.
+# (up ratio, its taps, down ratio, its taps). The first two take the streaming kernels.
 SETTINGS = [
     (2, 12, 2, 12),
     (4, 24, 4, 24),
+    (3, 18, 3, 18),
     (1, 2, 1, 1),
     (2, 11, 2, 13),
     (3, 7, 2, 64),
@@ -84,9 +85,14 @@ def test_the_formula(rng, setting, t):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("setting", [(4, 24, 4, 24), (3, 7, 2, 64)], ids=str)
+@pytest.mark.parametrize("setting", [(4, 24, 4, 24), (3, 18, 3, 18), (3, 7, 2, 64)], ids=str)
 def test_long_rows_in_every_dtype(rng, dtype, setting):
     check_filters(rng, setting, 1, 2, 20_001, -2, dtype)
+
+
+@pytest.mark.parametrize("setting", [(4, 24, 4, 23), (4, 25, 4, 24), (4, 24, 2, 24)], ids=str)
+def test_filters_that_just_miss_the_streaming_kernels(rng, setting):
+    check_filters(rng, setting, 2, 3, 50, -1)
 
 
 @pytest.mark.parametrize(("up", "down"), [(1, 1), (3, 3), (4, 2), (9, 9)])
@@ -122,6 +128,9 @@ def test_a_filter_in_torch_s_shape(rng):
         ("ffi", SETTINGS[0], "float32", 60, [40, 60]),
         ("ffi", SETTINGS[0], "float32", 600, [0, 1, 33, 34, 65, 256, 257, 598, -4, 9000]),
         ("ffi", SETTINGS[0], "bfloat16", 9000, [2, 66, 8449, 8999]),
+        # Rows that end at every place in a CUDA thread's segments, and around a CPU task's end.
+        ("ffi", SETTINGS[1], "float32", 270, [*range(80), *range(248, 271)]),
+        ("ffi", SETTINGS[1], "bfloat16", 9000, [2, 66, 135, *range(8442, 8456), 8999]),
         ("ffi", (3, 7, 2, 64), "float32", 900, [0, 1, 2, 255, 256, 257, 900]),
         ("ffi", (2, 64, 7, 5), "float16", 900, [0, 1, 130, 899]),
         ("xla", SETTINGS[0], "float32", 20, [0, 1, 13, -1, 21]),
@@ -163,7 +172,7 @@ def test_each_row_gives_what_it_would_alone(
     check(rng, ours, alone, shape, channel_axis, dtype, pad_with_nan)
 
 
-@pytest.mark.parametrize("setting", SETTINGS[:2] + SETTINGS[4:6], ids=str)
+@pytest.mark.parametrize("setting", SETTINGS[:3] + SETTINGS[5:7], ids=str)
 def test_chunks_with_the_documented_context_equal_the_whole(rng, setting):
     up_ratio, up_taps, down_ratio, down_taps = setting
     f = partial(anti_alias_snake, alpha=1.0, implementation="ffi", **resampling(rng, *setting))

@@ -89,7 +89,7 @@ template <Pass kPass>
 void bind_anti_alias_snake(Call& call) {
   const SnakeFilters filters{take_resampler(call, "up"), take_resampler(call, "down")};
   const SnakeArgs args = take_arguments(call, kPass, &filters);
-  (filters.are_tuned() ? anti_alias_snake : general_anti_alias_snake)(call.ready(), args, filters);
+  (filters.can_stream() ? anti_alias_snake : general_anti_alias_snake)(call.ready(), args, filters);
 }
 
 template <Pass kPass>

@@ -55,9 +55,10 @@ struct SnakeFilters {
   Resampler up;  // with the gain of its ratio
   Resampler down;
 
-  // Whether the streaming kernels apply.
-  bool are_tuned() const {
-    return up.ratio == 2 && down.ratio == 2 && up.taps == 12 && down.taps == 12;
+  bool can_stream() const {
+    const int ratio = up.ratio, taps = 6 * ratio;
+    return (ratio == 2 || ratio == 4) && down.ratio == ratio && up.taps == taps &&
+           down.taps == taps;
   }
 
   template <class I>
@@ -67,7 +68,7 @@ struct SnakeFilters {
 };
 
 void snake(Executor, const SnakeArgs&);
-void anti_alias_snake(Executor, const SnakeArgs&, const SnakeFilters&);          // tuned filters
+void anti_alias_snake(Executor, const SnakeArgs&, const SnakeFilters&);          // that can_stream
 void general_anti_alias_snake(Executor, const SnakeArgs&, const SnakeFilters&);  // any
 
 }  // namespace jaxkern

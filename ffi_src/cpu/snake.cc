@@ -38,31 +38,32 @@ void run_plain(const SnakeArgs& args, const RowTask& task) {
   task.store_sums(sums);
 }
 
-template <Pass kPass>
-void run_stream(const SnakeArgs& args, const StreamFilters& filters, const RowTask& task) {
+template <Pass kPass, int kRatio>
+void run_stream(const SnakeArgs& args, const StreamFilters<kRatio>& filters, const RowTask& task) {
+  constexpr int kHalo = kReach<kRatio>;
   const int64_t time = task.stretch * kStretch, length = args.rows.length;
   const int left = steps_left(task.length, time), steps = std::min(left, kStretch);
-  LaneBuffer x[kReach + kStretch + kReach], seed[std::size(x)];
+  LaneBuffer x[kHalo + kStretch + kHalo], seed[std::size(x)];
   ParameterSums<Lanes> sums{};
   if (left > 0) {
-    const int before = time > 0 ? kReach : 0, loaded = std::min(left, steps + kReach);
-    task.load(x + kReach - before, args.x, length, time - before, before + loaded);
+    const int before = time > 0 ? kHalo : 0, loaded = std::min(left, steps + kHalo);
+    task.load(x + kHalo - before, args.x, length, time - before, before + loaded);
     if (kPass != Pass::kForward)
-      task.load(seed + kReach - before, args.seed, length, time - before, before + loaded);
+      task.load(seed + kHalo - before, args.seed, length, time - before, before + loaded);
     const auto load = [&](int step) {
-      const int i = kReach + std::min(step, loaded - 1);
+      const int i = kHalo + std::min(step, loaded - 1);
       return Sample<Lanes>{as_lanes(x)[i], kPass == Pass::kForward ? Lanes{} : as_lanes(seed)[i]};
     };
 
     const auto coefficients = task.coefficients();
     vectorised([&] {
-      SnakeStream<kPass, float, Lanes> stream(filters, coefficients);
+      SnakeStream<kPass, kRatio, float, Lanes> stream(filters, coefficients);
       stream.start({time > 0 ? Place::kFar : 0, left - 1}, load);
       const auto advance = [&](int step, int tail) {  // over an input that is no longer needed
-        as_lanes(x)[step] = stream.step(load(step + kReach), {Place::kFar, tail});
+        as_lanes(x)[step] = stream.step(load(step + kHalo), {Place::kFar, tail});
       };
       int step = 0;
-      for (; step < loaded - kReach; ++step) advance(step, Place::kFar);
+      for (; step < loaded - kHalo; ++step) advance(step, Place::kFar);
       for (; step < steps; ++step) advance(step, left - 3 - step);
       sums = stream.sums();
     });
@@ -124,10 +125,11 @@ void snake(Executor pool, const SnakeArgs& args) {
 }
 
 void anti_alias_snake(Executor pool, const SnakeArgs& args, const SnakeFilters& taps) {
-  const StreamFilters filters(taps);
-  dispatch_pass(args.pass, [&]<Pass kPass>() {
-    for_each_task(pool, args, kStretch, 50,
-                  [&](const RowTask& task) { run_stream<kPass>(args, filters, task); });
+  dispatch_filters(taps, [&](const auto& filters) {
+    dispatch_pass(args.pass, [&]<Pass kPass>() {
+      for_each_task(pool, args, kStretch, 25 * taps.up.ratio,
+                    [&](const RowTask& task) { run_stream<kPass>(args, filters, task); });
+    });
   });
 }
 

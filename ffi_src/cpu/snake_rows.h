@@ -28,8 +28,8 @@ class RowTask {
   // Copies `steps` steps from `time` on, of a signal of `signal_length`. A null one reads as zeros.
   void load(LaneBuffer* to, const void* signal, int64_t signal_length, int64_t time,
             int steps) const;
-  void store(const LaneBuffer* from, int64_t signal_length, int64_t time,
-             int steps) const;  // to `out`
+  // The other way, to the call's result.
+  void store(const LaneBuffer* from, int64_t signal_length, int64_t time, int steps) const;
   void store_sums(const ParameterSums<Lanes>& sums) const;
 
  private:
@@ -37,9 +37,8 @@ class RowTask {
   template <class F>
   void for_each(int64_t signal_length, int64_t time, int steps, int lanes, F f) const;
 
-  int64_t row(int lane) const {
-    return first_row_ + std::min(lane, size_ - 1);
-  }  // spare lanes repeat
+  // Spare lanes repeat the last row.
+  int64_t row(int lane) const { return first_row_ + std::min(lane, size_ - 1); }
 
   const SnakeArgs& args_;
   int64_t first_row_;

@@ -5,8 +5,8 @@
 // row, writing its outputs over inputs that it has consumed, and the block copies the tile out.
 // Blocks in different phases share a multiprocessor, which overlaps the copies with the arithmetic.
 //
-// float32 is bound by memory. The 16-bit types are bound by instruction issue: 24 multiply-adds for
-// each element forward and 36 in the derivatives, plus the activation.
+// At ratio 2, float32 is bound by memory. The rest is bound by instruction issue: each fast sample
+// takes 12 multiply-adds forward and 18 in the derivatives, plus the activation.
 #include "common/snake_stream.h"
 #include "cuda/snake_sums.cuh"
 #include "cuda/snake_tiling.cuh"
@@ -25,7 +25,10 @@ static_assert(kGroup % kCheckedGroup == 0);
 // Output t replaces input t + kShift, which its own thread has just read. Of the shifts that reach
 // far enough, this is the least that keeps every line's alignment to 16 bytes.
 constexpr int kShift = 8;
-constexpr int kAhead = kShift - kReach;
+
+// Blocks of the largest size that a multiprocessor must hold, which sets the registers allowed.
+template <Pass kPass, int kRatio>
+constexpr int kResidentBlocks = (kPass == Pass::kForward ? 5 : 3) - (kRatio > 2);
 
 // The elements of shared memory that one input takes.
 JAXKERN_INLINE int tile_size(const SnakeTiling& tiling) {
@@ -35,11 +38,12 @@ JAXKERN_INLINE int tile_size(const SnakeTiling& tiling) {
 
 // Runs one thread's segment, whose first input is at `x` and which has `left` steps to the end of
 // its row. Every thread of the block must call this; those without a segment pass `left` = 0.
-template <Pass kPass, class T>
-__device__ __forceinline__ ParameterSums<float> run_segment(const StreamFilters& filters,
+template <Pass kPass, int kRatio, class T>
+__device__ __forceinline__ ParameterSums<float> run_segment(const StreamFilters<kRatio>& filters,
                                                             SnakeCoefficients<float> coefficients,
                                                             T* x, int seed_offset, int pitch,
                                                             int segment, bool first, int left) {
+  constexpr int kHalo = kReach<kRatio>, kAhead = kShift - kHalo;
   const auto load = [&](const T* at) {
     return Sample<float>{float(at[0]), kPass == Pass::kForward ? 0 : float(at[seed_offset])};
   };
@@ -47,16 +51,16 @@ __device__ __forceinline__ ParameterSums<float> run_segment(const StreamFilters&
   // Checked and unchecked code give the same bits. The vote only keeps a warp from running both.
   const auto any_lane = [](bool condition) { return __any_sync(__activemask(), condition); };
 
-  SnakeStream<kPass, T, float> stream(filters, coefficients);
+  SnakeStream<kPass, kRatio, T, float> stream(filters, coefficients);
   Sample<float> ahead[kAhead] = {};
   if (left > 0) {
-    if (any_lane(first || left < kReach)) {
+    if (any_lane(first || left < kHalo)) {
       stream.start({first ? 0 : Place::kFar, left - 1}, load_step);
     } else {
       stream.start({Place::kFar, Place::kFar}, load_step);
     }
 #pragma unroll
-    for (int i = 0; i < kAhead; ++i) ahead[i] = load_step(kReach + i);
+    for (int i = 0; i < kAhead; ++i) ahead[i] = load_step(kHalo + i);
   }
   __syncthreads();  // from here on, no two threads touch the same element
 
@@ -81,7 +85,7 @@ __device__ __forceinline__ ParameterSums<float> run_segment(const StreamFilters&
     for (int i = 0; i < kAhead; ++i) ahead[i] = inputs[kSteps + i];
     slots += kSteps * pitch, left -= kSteps;
   };
-  const int stop = max(left - segment, 0), unchecked = max(stop, kReach) + kGroup;
+  const int stop = max(left - segment, 0), unchecked = max(stop, kHalo) + kGroup;
 #pragma unroll 1
   while (left > stop) {
 #pragma unroll 1
@@ -91,10 +95,10 @@ __device__ __forceinline__ ParameterSums<float> run_segment(const StreamFilters&
   return stream.sums();
 }
 
-template <Pass kPass, class T>
-__global__ void __launch_bounds__(SnakeTiling::kMaxThreads, kPass == Pass::kForward ? 5 : 3)
+template <Pass kPass, int kRatio, class T>
+__global__ void __launch_bounds__(SnakeTiling::kMaxThreads, kResidentBlocks<kPass, kRatio>)
     anti_alias_snake_kernel(const __grid_constant__ SnakeArgs args,
-                            const __grid_constant__ StreamFilters filters,
+                            const __grid_constant__ StreamFilters<kRatio> filters,
                             const __grid_constant__ SnakeTiling tiling) {
   extern __shared__ uint4 shared[];
   const auto [outer, length, inner] = args.rows;
@@ -112,7 +116,7 @@ __global__ void __launch_bounds__(SnakeTiling::kMaxThreads, kPass == Pass::kForw
   const int left = std::min<int64_t>(length - time, Place::kFar), steps = min(left, span);
 
   const Patch body{(entry * length + time) * inner + channel, inner, width, entries * steps, pitch};
-  const int before = time > 0 ? kReach : 0, after = min(left - steps, kReach);
+  const int before = time > 0 ? kReach<kRatio> : 0, after = min(left - steps, kReach<kRatio>);
   const Patch with_halo{body.offset - before * inner, inner, width, before + body.height + after,
                         pitch};
   T* const tile = reinterpret_cast<T*>(shared) + kShift * pitch + (body.offset & 7);
@@ -153,7 +157,7 @@ __global__ void __launch_bounds__(SnakeTiling::kMaxThreads, kPass == Pass::kForw
 
 }  // namespace
 
-void anti_alias_snake(Executor stream, const SnakeArgs& args, const SnakeFilters& filters) {
+void anti_alias_snake(Executor stream, const SnakeArgs& args, const SnakeFilters& taps) {
   const int64_t rows = args.rows.outer * args.rows.inner;
   if (rows == 0) return;
   dispatch_float(args.dtype, [&]<class T>() {
@@ -161,8 +165,10 @@ void anti_alias_snake(Executor stream, const SnakeArgs& args, const SnakeFilters
     const SnakeTiling tiling(args.rows, args.pass, sizeof(T));
     const Grid grid{tiling.tiles, dim3(tiling.width, tiling.segments, tiling.entries),
                     size_t(tile_size(tiling)) * step_bytes};
-    dispatch_pass(args.pass, [&]<Pass kPass>() {
-      launch(anti_alias_snake_kernel<kPass, T>, grid, stream, args, StreamFilters(filters), tiling);
+    dispatch_filters(taps, [&]<int kRatio>(const StreamFilters<kRatio>& filters) {
+      dispatch_pass(args.pass, [&]<Pass kPass>() {
+        launch(anti_alias_snake_kernel<kPass, kRatio, T>, grid, stream, args, filters, tiling);
+      });
     });
     finish_parameter_cotangents(stream, args, tiling.stretches.value());
   });
