@@ -317,6 +317,9 @@ def test_a_pre_activation_that_nothing_reads_is_not_written():
         ((65, 64, 64), "bfloat16", {"activation": "relu"}, True),
         ((8, 4096, 4096), "float16", {"activation": "relu"}, True),
         ((8, 512, 512), "float16", {"activation": "relu"}, False),
+        ((4096, 1024, 288), "bfloat16", {"bias": True}, True),
+        ((4096, 96, 288), "bfloat16", {"bias": True}, False),
+        ((4096, 96, 288), "bfloat16", {"bias": True, "activation": "relu"}, True),
         ((4096, 4096, 4096), "float32", {}, False),
         ((4096, 1024, 512), "float32", {"activation": "relu"}, True),
         ((512, 1024, 4096), "float32", {"activation": "relu"}, False),
@@ -327,6 +330,7 @@ def test_a_pre_activation_that_nothing_reads_is_not_written():
 )
 def test_none_chooses_the_kernel_on_hopper_where_it_pays(size, dtype, options, pays):
     m, k, n = size
+    options = {**options, "bias": np.ones(n, np.float32) if "bias" in options else None}
     may_be_hopper = is_hopper() or (PLATFORM == "cpu" and "90a" in LIBRARIES["cuda"].status)
     text = cuda_text(partial(matmul, **options), (m, k), (k, n), dtype=dtype)
     assert ("jaxkern_matmul" in text) == (pays and may_be_hopper)

@@ -27,4 +27,6 @@ def kernel_pays(product: Product, operands: Sequence[ShapedArray]) -> bool:
         return not product.is_bare and m >= max(k, 256)
     if product.is_bare:  # cuBLAS has more tiles to fit an odd shape with
         return min(m, k, n) >= LARGE
+    if not product.activation and k < 1024:  # cuBLAS fuses a bias too
+        return False
     return m > 64 or k * n > 2**22  # XLA's smallest kernels start sooner
