@@ -197,10 +197,14 @@ def test_mel_spectrogram_matches_librosa_s_filters_over_torch_s_stft(rng, config
     assert_close(pull(cotangent), gradient, 1e-4)
 
 
+def test_mel_spectrogram_refuses_samples_that_were_not_scaled():
+    with pytest.raises(TypeError, match=r"wave must be floats in \[-1, 1\], got int16"):
+        bigvgan.mel_spectrogram(np.ones(256, np.int16), SMALL)
+
+
 def mel_loss(rng):
-    wave = np.sin(0.4 * np.arange(256, dtype=np.float32))[None] / 2 + normal(
-        rng, (2, 256), scale=0.01
-    )
+    tone = np.sin(0.4 * np.arange(256, dtype=np.float32))[None] / 2
+    wave = tone + normal(rng, (2, 256), scale=0.01)
     mel = bigvgan.mel_spectrogram(wave, SMALL)
     return lambda g, **options: abs(bigvgan.mel_spectrogram(g(mel, **options), SMALL) - mel).mean()
 

@@ -58,16 +58,11 @@ def _snake_gpu() -> Iterator[Case]:
         case = _snake(32, 192, 8192, axis, dtype, mode, _with_lengths)
         full = Input((32,), jnp.int32, low=8192, high=8193)
         yield replace(case, label=f"{case.label}, full lengths", inputs=[*case.inputs, full])
-        case = _snake(
-            32,
-            192,
-            8192,
-            axis,
-            dtype,
-            mode,
-            partial(jaxkern.anti_alias_snake, up_ratio=4, down_ratio=4),
-        )
+        case = _snake(32, 192, 8192, axis, dtype, mode, _at_ratio_4)
         yield replace(case, label=f"{case.label}, ratio 4")
+
+
+_at_ratio_4 = partial(jaxkern.anti_alias_snake, up_ratio=4, down_ratio=4)
 
 
 def _with_lengths(x: Array, alpha: Array, beta: Array, lengths: Array, **options: Any) -> Array:

@@ -51,29 +51,21 @@ def generator(
     shapes = Architecture(config).shapes()
 
     def function(mel: Array, *params: Array, implementation: Implementation) -> Array:
-        return Generator(config, dict(zip(shapes, params, strict=True)))(
-            mel, implementation=implementation
-        )
+        model = Generator(config, dict(zip(shapes, params, strict=True)))
+        return model(mel, implementation=implementation)
 
-    # Scaled so that the wave neither vanishes nor clips.
-    weights = [
-        Input(
-            shape,
-            parameter_dtype(name, dtype),
-            0.4 * math.prod(shape[1:]) ** -0.5 if len(shape) > 1 else 0.02,
-        )
-        for name, shape in shapes.items()
-    ]
+    def scale(shape: tuple[int, ...]) -> float:  # so that the wave neither vanishes nor clips
+        return 0.4 * math.prod(shape[1:]) ** -0.5 if len(shape) > 1 else 0.02
+
+    weights = [Input(s, parameter_dtype(name, dtype), scale(s)) for name, s in shapes.items()]
+    samples = batch * frames * math.prod(config["upsample_rates"])
     millions = sum(map(math.prod, shapes.values())) / 1e6
     return Case(
         f"{millions:.3g}M generator, batch {batch}, {frames} frames",
         function,
         [Input((batch, frames, config["num_mels"]), dtype), *weights],
         mode,
-        audio_seconds=batch
-        * frames
-        * math.prod(config["upsample_rates"])
-        / config["sampling_rate"],
+        audio_seconds=samples / config["sampling_rate"],
         tolerance=TOLERANCE,
     )
 
@@ -120,27 +112,23 @@ def profile(dtype: DTypeLike) -> list[dict[str, float]]:
     stages: list[dict[str, float]] = [defaultdict(float) for _ in LARGE["upsample_rates"]]
     seen = 0
     for name, microseconds in kernel_times(case.program("ffi"), arguments):
-        seen += "jaxkern" in name
-        is_convolution = any(word in name for word in ("conv", "gemm", "xmma", "cutlass", "grad"))
-        kind = (
-            "activation"
-            if "jaxkern" in name
-            else "convolution"
-            if is_convolution and "fusion" not in name
-            else "other"
-        )
-        stages[min(max(seen - 1, 0) // ACTIVATIONS_PER_STAGE, len(stages) - 1)][kind] += (
-            microseconds
-        )
+        kind = _kind(name)
+        seen += kind == "activation"
+        stage = min(max(seen - 1, 0) // ACTIVATIONS_PER_STAGE, len(stages) - 1)
+        stages[stage][kind] += microseconds
     return stages
+
+
+def _kind(kernel: str) -> str:
+    if "jaxkern" in kernel:
+        return "activation"
+    is_cudnn = any(word in kernel for word in ("conv", "gemm", "xmma", "cutlass", "grad"))
+    return "convolution" if is_cudnn and "fusion" not in kernel else "other"
 
 
 if __name__ == "__main__":
     print(jax.devices()[0].device_kind)
     for precision in ("float32", "bfloat16"):
         for stage, times in enumerate(profile(precision), 1):
-            print(
-                precision,
-                f"stage {stage}:",
-                ", ".join(f"{kind} {t:.0f} µs" for kind, t in sorted(times.items())),
-            )
+            parts = (f"{kind} {t:.0f} µs" for kind, t in sorted(times.items()))
+            print(f"{precision} stage {stage}: {', '.join(parts)}")

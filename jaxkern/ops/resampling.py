@@ -140,12 +140,8 @@ def resample_with_margins(
 
 def is_before(lengths: Array, x: Array, axis: int) -> Array:
     """Whether each time step of `x` is before its row's length, which has size 1 on that axis."""
-    return (
-        lax.broadcasted_iota(
-            lengths.dtype, with_size([1] * x.ndim, axis, x.shape[axis]), x.ndim + axis
-        )
-        < lengths
-    )
+    shape = with_size([1] * x.ndim, axis, x.shape[axis])
+    return lax.broadcasted_iota(lengths.dtype, shape, x.ndim + axis) < lengths
 
 
 def hold_last(phases: Sequence[Array], lengths: Array, axis: int) -> list[Array]:

@@ -71,11 +71,11 @@ def anti_alias_snake(
             f"channel_axis must be one of the last two axes of x, got {channel_axis} for {x.shape}"
         )
     time = -3 - channels
-    up, down = (
-        Resampler.checked("up", up_ratio, up_filter),
-        Resampler.checked("down", down_ratio, down_filter),
-    )
-    too_large = any(r.ratio > 8 or len(r.taps) > 64 for r in (up, down))
+    up = Resampler.checked("up", up_ratio, up_filter)
+    down = Resampler.checked("down", down_ratio, down_filter)
+    uncovered = unless_kernel_float(x.dtype)
+    if any(r.ratio > 8 or len(r.taps) > 64 for r in (up, down)):
+        uncovered = "ratios over 8 or filters over 64 taps"
     (y,) = _anti_alias_snake(
         x,
         *_parameters(x, alpha, beta, channels, time),
@@ -85,9 +85,7 @@ def anti_alias_snake(
         up=up,
         down=down,
         implementation=implementation,
-        uncovered="ratios over 8 or filters over 64 taps"
-        if too_large
-        else unless_kernel_float(x.dtype),
+        uncovered=uncovered,
     )
     return y
 

@@ -20,6 +20,7 @@ from jaxkern.ops.resampling import kaiser_sinc_filter
 
 _CONFIG, _PUBLISHED, _SAVED = "config.json", "bigvgan_generator.pt", "bigvgan_generator.safetensors"
 _VERSION_KEY, _VERSION = "jaxkern_format", "1"
+_FILTER = kaiser_sinc_filter().astype(np.float32).reshape(1, 1, -1)
 
 # What follows a convolution's name in the keys of its magnitude and its direction.
 _WEIGHT_NORMS = [
@@ -67,12 +68,9 @@ def save(generator: Generator, folder: str | os.PathLike[str]) -> None:
     for name in [name for name in state if name.endswith(".weight")]:
         weight = state.pop(name)
         state[f"{name}_g"] = norm = _norm(weight)
-        state[f"{name}_v"] = np.where(
-            norm == 0, np.ones_like(weight), weight
-        )  # torch divides by its norm
-    state |= dict.fromkeys(
-        _filter_keys(model), kaiser_sinc_filter().astype(np.float32).reshape(1, 1, -1)
-    )
+        # torch divides the direction by its norm, so it must not be zero.
+        state[f"{name}_v"] = np.where(norm == 0, np.ones_like(weight), weight)
+    state |= dict.fromkeys(_filter_keys(model), _FILTER)
 
     tensors = {name: np.ascontiguousarray(value) for name, value in state.items()}
     files = {
@@ -125,10 +123,9 @@ def _take_params(state: Any, model: Architecture, path: Path) -> dict[str, np.nd
         return take(name, shape)
 
     params = {name: take_parameter(name, shape) for name, shape in model.shapes().items()}
-    taps = kaiser_sinc_filter().reshape(1, 1, -1)
     for key in _filter_keys(model):
         # The tolerance is that of storing the default in bfloat16.
-        if key in remaining and not np.allclose(take(key, taps.shape), taps, rtol=2**-8):
+        if key in remaining and not np.allclose(take(key, _FILTER.shape), _FILTER, rtol=2**-8):
             raise ValueError(f"{path}: {key} is not BigVGAN's filter")
     if remaining:
         raise ValueError(f"{path} has {next(iter(remaining))}, which its config has no place for")

@@ -17,6 +17,10 @@ def entry(config: Config, key: str) -> Any:
     return config[key]
 
 
+def counts(config: Config, *keys: str) -> list[int]:
+    return [as_count(f"the config's {key}", entry(config, key)) for key in keys]
+
+
 @dataclass(frozen=True)
 class Convolution:
     """It keeps the length, unless it has a `rate`: then it is transposed, and upsamples by that."""
@@ -44,7 +48,8 @@ class Architecture:
     """`first`; each stage's upsampling and the mean of its blocks; `last_activation`; `last`."""
 
     def __init__(self, config: Config) -> None:
-        check_choice("the config's resblock", str(entry(config, "resblock")), ("1", "2"))
+        kind = str(entry(config, "resblock"))
+        check_choice("the config's resblock", kind, ("1", "2"))
         check_choice("the config's activation", entry(config, "activation"), ("snake", "snakebeta"))
         self.has_beta = config["activation"] == "snakebeta"
         self.log_scale = as_flag("the config's snake_logscale", entry(config, "snake_logscale"))
@@ -52,34 +57,22 @@ class Architecture:
             as_flag(f"the config's {key}", config.get(key, True))
             for key in ("use_tanh_at_final", "use_bias_at_final")
         )
-        mels, channels = (
-            as_count(f"the config's {key}", entry(config, key))
-            for key in ("num_mels", "upsample_initial_channel")
-        )
+        mels, channels = counts(config, "num_mels", "upsample_initial_channel")
         self.first = Convolution("conv_pre", mels, channels, 7)
 
         self.stages: list[tuple[Convolution, list[Block]]] = []
-        blocks = _pairs(config, "resblock_kernel_sizes", "resblock_dilation_sizes")
-        for i, (rate, width) in enumerate(
-            _pairs(config, "upsample_rates", "upsample_kernel_sizes")
-        ):
+        sizes = _pairs(config, "resblock_kernel_sizes", "resblock_dilation_sizes")
+        upsamplings = _pairs(config, "upsample_rates", "upsample_kernel_sizes")
+        for i, (rate, width) in enumerate(upsamplings):
             if as_count("an upsample kernel size", width) < rate or channels < 2:
                 raise ValueError(
                     f"the config cannot halve {channels} channels at rate {rate} with width {width}"
                 )
             up = Convolution(f"ups.{i}.0", channels, channels // 2, width, rate=rate)
             channels //= 2
-            names = (f"resblocks.{i * len(blocks) + j}" for j in range(len(blocks)))
-            kind = str(config["resblock"])
-            self.stages.append(
-                (
-                    up,
-                    [
-                        _block(name, kind, channels, *b)
-                        for name, b in zip(names, blocks, strict=True)
-                    ],
-                )
-            )
+            numbered = enumerate(sizes, i * len(sizes))
+            blocks = [_block(f"resblocks.{n}", kind, channels, *size) for n, size in numbered]
+            self.stages.append((up, blocks))
 
         self.last_activation = Activation("activation_post", channels)
         self.last = Convolution("conv_post", channels, 1, 7, has_bias=ends_in_bias)
@@ -108,17 +101,16 @@ class Architecture:
         return shapes
 
 
-def _pairs(config: Config, counts: str, others: str) -> list[tuple[int, Any]]:
-    left, right = entry(config, counts), entry(config, others)
-    if not all(isinstance(v, list | tuple) for v in (left, right)) or not 0 < len(left) == len(
-        right
-    ):
+def _pairs(config: Config, key: str, other: str) -> list[tuple[int, Any]]:
+    """Two lists side by side, of which the first holds counts."""
+    left, right = entry(config, key), entry(config, other)
+    are_lists = isinstance(left, list | tuple) and isinstance(right, list | tuple)
+    if not are_lists or not 0 < len(left) == len(right):
         raise ValueError(
-            f"the config's {counts} and {others} must be lists of one length, got {left}, {right}"
+            f"the config's {key} and {other} must be lists of one length, got {left}, {right}"
         )
-    return [
-        (as_count(f"each of the config's {counts}", a), b) for a, b in zip(left, right, strict=True)
-    ]
+    left = [as_count(f"each of the config's {key}", count) for count in left]
+    return list(zip(left, right, strict=True))
 
 
 def _block(name: str, kind: str, channels: int, width: int, dilations: Any) -> Block:
@@ -127,19 +119,12 @@ def _block(name: str, kind: str, channels: int, width: int, dilations: Any) -> B
             f"a block needs an odd kernel size and a list of dilations, got {width} and {dilations}"
         )
     groups = ["convs1", "convs2"] if kind == "1" else ["convs"]
-    return [
-        [
-            (
-                Activation(f"{name}.activations.{len(groups) * i + j}", channels),
-                Convolution(
-                    f"{name}.{group}.{i}",
-                    channels,
-                    channels,
-                    width,
-                    1 if j else as_count("a dilation", dilation),
-                ),
-            )
-            for j, group in enumerate(groups)
-        ]
-        for i, dilation in enumerate(dilations)
-    ]
+
+    def pair(i: int, j: int) -> tuple[Activation, Convolution]:
+        dilation = 1 if j else as_count("a dilation", dilations[i])
+        return (
+            Activation(f"{name}.activations.{len(groups) * i + j}", channels),
+            Convolution(f"{name}.{groups[j]}.{i}", channels, channels, width, dilation),
+        )
+
+    return [[pair(i, j) for j in range(len(groups))] for i in range(len(dilations))]

@@ -92,9 +92,8 @@ class Generator:
         return f"Generator({len(self.params)} parameter arrays)"
 
     def tree_flatten_with_keys(self) -> tuple[Any, str]:
-        return [(jax.tree_util.GetAttrKey("params"), self.params)], json.dumps(
-            self.config, sort_keys=True
-        )
+        config = json.dumps(self.config, sort_keys=True)
+        return [(jax.tree_util.GetAttrKey("params"), self.params)], config
 
     @classmethod
     def tree_unflatten(cls, config: str, children: Any) -> "Generator":
@@ -138,9 +137,8 @@ def init(key: Array, config: Config, *, dtype: DTypeLike = jnp.float32) -> Gener
     """
     model = Architecture(config)
     shapes, params = model.shapes(), {}
-    for (name, shape), own_key in zip(
-        shapes.items(), jax.random.split(key, len(shapes)), strict=True
-    ):
+    keys = jax.random.split(key, len(shapes))
+    for (name, shape), own_key in zip(shapes.items(), keys, strict=True):
         if ".act." in name:
             value = jnp.full(shape, 0.0 if model.log_scale else 1.0)
         else:

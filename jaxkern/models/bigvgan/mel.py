@@ -5,9 +5,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxkern._core.arguments import as_count, as_float
+from jaxkern._core.arguments import as_array
 from jaxkern._core.types import arithmetic_dtype
-from jaxkern.models.bigvgan.config import Config, entry
+from jaxkern.models.bigvgan.config import Config, counts, entry
 
 # Slaney's scale is linear up to 1 kHz, which is 15 mels, and gains 27 for each factor of 6.4 above.
 _KNEE_HERTZ, _KNEE_MELS, _LOG_STEP = 1000, 15, np.log(6.4) / 27
@@ -24,12 +24,14 @@ def mel_spectrogram(wave: ArrayLike, config: Config) -> Array:
     >>> mel_spectrogram(jnp.zeros((2, 8192)), {**config, "fmin": 0, "fmax": None}).shape
     (2, 32, 100)
     """
-    size, width, hop = (
-        as_count(f"the config's {k}", entry(config, k)) for k in ("n_fft", "win_size", "hop_size")
-    )
+    size, width, hop = counts(config, "n_fft", "win_size", "hop_size")
     if max(width, hop) > size:
         raise ValueError(f"win_size {width} and hop_size {hop} may not exceed n_fft {size}")
-    wave = as_float("wave", wave)
+    wave = as_array("wave", wave)
+    if not jnp.issubdtype(wave.dtype, jnp.floating):
+        raise TypeError(
+            f"wave must be floats in [-1, 1], got {wave.dtype}; divide 16-bit samples by 32768"
+        )
     dtype, padding = arithmetic_dtype(wave.dtype), (size - hop) // 2
     least = max(padding + 1, size - 2 * padding)
     if wave.ndim == 0 or wave.shape[-1] < least:
@@ -52,9 +54,7 @@ def mel_spectrogram(wave: ArrayLike, config: Config) -> Array:
 
 def _filter_bank(config: Config, size: int) -> np.ndarray:
     """`[bins, mels]`: triangles of equal area, evenly spaced on Slaney's scale, as in librosa."""
-    rate, count = (
-        as_count(f"the config's {k}", entry(config, k)) for k in ("sampling_rate", "num_mels")
-    )
+    rate, count = counts(config, "sampling_rate", "num_mels")
     low, high = entry(config, "fmin"), entry(config, "fmax") or rate / 2
     if not 0 <= low < high:
         raise ValueError(f"the config needs 0 <= fmin < fmax, got {low} and {high}")

@@ -139,17 +139,9 @@ def matmul_shared(
     11.0
     """
     return _multiply(
-        "matmul_shared",
-        ("a", a),
-        {"b": b},
-        {},
-        None,
-        "none",
-        "highest",
-        None,
-        out_sharding,
-        implementation,
-    )
+        "matmul_shared", ("a", a), {"b": b}, {}, None, "none",
+        "highest", None, out_sharding, implementation,
+    )  # fmt: skip
 
 
 def _multiply(
