@@ -203,12 +203,11 @@ def _stack_transpose(
 def _unstack_formula(
     stacked: Array, *, axis: int, slots: Sequence[int], dtypes: Sequence[Any]
 ) -> list[Array]:
-    results = _unstack_results(jax.typeof(stacked), axis=axis, dtypes=[stacked.dtype] * len(slots))
+    (part,) = _unstack_results(jax.typeof(stacked), axis=axis, dtypes=[stacked.dtype])
+    take = partial(lax.index_in_dim, axis=axis)
     return [
-        with_result_type(partial(lax.index_in_dim, index=slot, axis=axis), result, stacked).astype(
-            dtype
-        )
-        for slot, result, dtype in zip(slots, results, dtypes, strict=True)
+        with_result_type(partial(take, index=slot), part, stacked).astype(dtype)
+        for slot, dtype in zip(slots, dtypes, strict=True)
     ]
 
 
