@@ -55,6 +55,20 @@ class Row:
             return None, kernels & set(self.everywhere)
         return self.implementation, kernels
 
+    def implementation_on(self, platform):
+        return self.route("forward", platform)[0]
+
+
+def taking(*names, op, **options):
+    """`op`, with its last operands by keyword."""
+    return lambda *xs, **kw: op(
+        *xs[: -len(names)], **dict(zip(names, xs[-len(names) :], strict=True)), **options, **kw
+    )
+
+
+def stacking(axis, **options):
+    return lambda *parts, **kw: jaxkern.stack(parts, axis, **options, **kw)
+
 
 def fused(name, kernel, function, operands, **options):
     """A row for an op with a kernel for each pass."""

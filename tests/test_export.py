@@ -19,10 +19,6 @@ rows = pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
 STORED = ROOT / "tests/data/exports"
 
 
-def implementation_on(platform, row):
-    return row.route("forward", platform)[0]
-
-
 def shape_of(operand, batch, time):
     """The table's axes of size 7 and 5 are time."""
     sizes = {7: time, 5: time + 2}
@@ -36,7 +32,7 @@ def export_row(row, platform):
         jax.ShapeDtypeStruct(shape_of(o, *sizes), np.int32 if o.high else np.float32)
         for o in row.operands
     ]
-    f = jax.jit(partial(row.function, implementation=implementation_on(platform, row)))
+    f = jax.jit(partial(row.function, implementation=row.implementation_on(platform)))
     return export.export(f, platforms=[platform], disabled_checks=jaxkern.export_checks())(*types)
 
 
@@ -114,7 +110,7 @@ def store(platform, version):
 
     def f(operands):
         return {
-            r.name: every_pass(r, implementation_on(platform, r))(*operands[r.name]) for r in ROWS
+            r.name: every_pass(r, r.implementation_on(platform))(*operands[r.name]) for r in ROWS
         }
 
     exporter = export.export(
@@ -154,7 +150,7 @@ def count_cache_hits():
     events = []
     jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
     for row in ROWS:
-        f = every_pass(row, implementation_on(PLATFORM, row))
+        f = every_pass(row, row.implementation_on(PLATFORM))
         jax.block_until_ready(jax.jit(f)(*stored_arrays(row)))
     print(*(events.count(f"/jax/compilation_cache/cache_{kind}") for kind in ("hits", "misses")))
 

@@ -72,7 +72,7 @@ def valid_calls():
         return ir.WalkResult.ADVANCE
 
     for row in ROWS:
-        f = every_pass(row, row.route("forward", PLATFORM)[0])
+        f = every_pass(row, row.implementation_on(PLATFORM))
         module = lower_for(PLATFORM, f, *stored_arrays(row)).compiler_ir()
         module.operation.walk(visit)
     calls.sort(key=lambda call: -len(call.operands) - len(call.results))

@@ -24,7 +24,7 @@ def subject(row, rng):
 def all_passes(subject, implementation=...):
     """The value, the JVP and the gradients, by the kernels unless `implementation` is given."""
     if implementation is ...:
-        implementation = subject.row.route("forward", PLATFORM)[0]
+        implementation = subject.row.implementation_on(PLATFORM)
     op = partial(subject.row.function, implementation=implementation)
 
     def transform(f):

@@ -10,6 +10,8 @@ from hypothesis.extra import numpy as numpy_st
 
 import jaxkern
 import torch_reference as reference
+from jaxkern._core.types import with_size
+from op_table import stacking
 from support import FLOATS, PLATFORM, assert_close, derivatives, normal, wide
 from test_gather import torch_take
 
@@ -28,12 +30,6 @@ def shapes(least, most=4):
 
 def axes(rank):
     return st.integers(-rank, rank - 1)
-
-
-def resized(shape, axis, size):
-    shape = list(shape)
-    shape[axis] = size
-    return tuple(shape)
 
 
 def check(rng, ours, theirs, primals, *, implementation="ffi", roundings=0):
@@ -89,7 +85,7 @@ def test_glu(data, rng, shape, dtype, activation, is_packed):
         axis = data.draw(axes(len(shape)))
         options = {"activation": activation, "axis": axis, "gate_first": data.draw(st.booleans())}
         ours, theirs = (partial(f, **options) for f in (jaxkern.glu, reference.glu))
-        check(rng, ours, theirs, [normal(rng, resized(shape, axis, 2 * shape[axis]), dtype)])
+        check(rng, ours, theirs, [normal(rng, with_size(shape, axis, 2 * shape[axis]), dtype)])
     else:
         check(
             rng,
@@ -110,7 +106,7 @@ def test_stack(data, rng, shape, part_dtypes):
     axis = data.draw(axes(len(shape) + 1))
     check(
         rng,
-        lambda *parts, **kw: jaxkern.stack(parts, axis, **kw),
+        stacking(axis),
         lambda *parts: torch.stack(parts, axis),
         [np.asarray(normal(rng, shape, dtype)) for dtype in part_dtypes],
     )
@@ -120,12 +116,12 @@ def test_stack(data, rng, shape, part_dtypes):
 def test_take_along_axis(data, rng, shape, picks, dtype, mode):
     axis = data.draw(axes(len(shape)))
     table, at = ([data.draw(st.sampled_from([n, 1])) for n in shape] for _ in range(2))
-    assume(np.prod(resized(shape, axis, picks)) < 200_000)
+    assume(np.prod(with_size(shape, axis, picks)) < 200_000)
     length = shape[axis]
-    indices = rng.integers(-length - 2, length + 2, resized(at, axis, picks))
+    indices = rng.integers(-length - 2, length + 2, with_size(at, axis, picks))
     options = {"indices": indices, "axis": axis, "mode": mode}
     ours = partial(jaxkern.take_along_axis, fill_value=0, **options)
-    primals = [normal(rng, resized(table, axis, length), dtype)]
+    primals = [normal(rng, with_size(table, axis, length), dtype)]
     check(rng, ours, partial(torch_take, **options), primals)
 
 

@@ -5,6 +5,7 @@ The batch axis is also covered, with its route, in test_transforms.py.
 
 import math
 import re
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -16,7 +17,7 @@ from jax.sharding import AxisType
 
 import jaxkern
 from jaxkern.ops.matmul import primitive as products
-from op_table import Operand
+from op_table import Operand, stacking, taking
 from support import assert_close, kernels_in, lower_for, needs_cuda_build, run_python
 
 
@@ -46,15 +47,6 @@ def to_spec(text):
     return jax.P(*(axis or None for axis in re.findall(r"\d+([xy]?)", text)))
 
 
-def exact(op, **options):
-    """The last operand is the bias."""
-    return lambda *xs, **kw: op(*xs[:-1], bias=xs[-1], precision="highest", **options, **kw)
-
-
-def two_weights(x, w, g, **options):
-    return jaxkern.linear_glu(x, w, w_gate=g, activation="silu", precision="highest", **options)
-
-
 def row_parallel(op):
     def f(*arrays, **options):
         is_explicit = jax.typeof(arrays[0]).sharding.mesh.explicit_axes
@@ -63,32 +55,23 @@ def row_parallel(op):
     return f
 
 
-def stacking(axis):
-    return lambda *parts, **kw: jaxkern.stack(parts, axis, **kw)
-
-
 def accumulating(x, y, out, **options):
     return jaxkern.stack([x, y], out=out, accumulate=True, **options)
 
 
-def with_lengths(op):
-    return lambda *xs, **kw: op(*xs[:-1], lengths=xs[-1], **kw)
-
-
-def two_arrays(x, gate, **options):
-    return jaxkern.geglu(x, gate=gate, **options)
-
-
 snake, first = jaxkern.anti_alias_snake, partial(jaxkern.anti_alias_snake, channel_axis=-2)
 gather, take = partial(jaxkern.gather, axis=1), partial(jaxkern.take_along_axis, axis=1)
-sigmoid, gated = exact(jaxkern.matmul_sigmoid), exact(jaxkern.linear_glu, activation="silu")
+last_token, two_arrays = taking("lengths", op=jaxkern.last_token), taking("gate", op=jaxkern.geglu)
+sigmoid = taking("bias", op=jaxkern.matmul_sigmoid, precision="highest")
+linear_glu = partial(jaxkern.linear_glu, activation="silu", precision="highest")
+gated, two_weights = taking("bias", op=linear_glu), taking("w_gate", op=linear_glu)
 
 LAYOUTS = {
     "snake channels": Layout(jaxkern.snake, ["4x 8 4y", "4y", "4y"], "4x 8 4y"),
     "snake time": Layout(jaxkern.snake, ["4x 8y 4", "4"], "4x 8y 4", may_gather=True),
     "anti-alias channels last": Layout(snake, ["4x 8 4y", "4y", "4y"], "4x 8 4y"),
     "anti-alias channels first": Layout(first, ["4x 4y 8", "4y"], "4x 4y 8"),
-    "anti-alias lengths": Layout(with_lengths(snake), ["4x 8 4y", "4y", "4xi"], "4x 8 4y"),
+    "anti-alias lengths": Layout(taking("lengths", op=snake), ["4x 8 4y", "4y", "4xi"], "4x 8 4y"),
     "anti-alias time": Layout(snake, ["4x 16y 4", "4"], may_gather=True),
     "anti-alias time and ratios": Layout(
         partial(snake, down_ratio=3), ["4x 16y 4", "4"], may_gather=True
@@ -108,8 +91,8 @@ LAYOUTS = {
     "gather table": Layout(gather, ["4x 8y 4", "4x 6 4i"]),
     "take columns": Layout(take, ["4x 8 4y", "4x 6 1i"], "4x 6 4y"),
     "take from a shared table": Layout(take, ["1 8 4y", "4x 6 1i"], "4x 6 4y"),
-    "last token columns": Layout(with_lengths(jaxkern.last_token), ["4x 8 4y", "4xi"], "4x 4y"),
-    "last token sequence": Layout(with_lengths(jaxkern.last_token), ["4x 8y 4", "4xi"]),
+    "last token columns": Layout(last_token, ["4x 8 4y", "4xi"], "4x 4y"),
+    "last token sequence": Layout(last_token, ["4x 8y 4", "4xi"]),
     "matmul data parallel": Layout(sigmoid, ["4x 4y 8", "8 4", "4"], "4x 4y 4"),
     "matmul column parallel": Layout(sigmoid, ["4x 8", "8 4y", "4y"], "4x 4y"),
     "matmul row parallel": Layout(row_parallel(sigmoid), ["4x 8y", "8y 4", "4"]),
@@ -133,6 +116,13 @@ INDEPENDENT = [(name, kind) for name, kind in SETTINGS if kind != "auto" and LAY
 def make_mesh(kind, devices):
     axis_type = AxisType.Explicit if kind == "explicit" else AxisType.Auto
     return jax.sharding.Mesh(np.reshape(devices, (2, 2)), ("x", "y"), axis_types=(axis_type,) * 2)
+
+
+@contextmanager
+def on_four_cpus(layout, kind, arrays):
+    """Enters a mesh of that kind, and gives the arrays as the layout shards them."""
+    with jax.set_mesh(make_mesh(kind, jax.devices("cpu"))):
+        yield jax.device_put(arrays, list(layout.specs))
 
 
 def program(layout, kind, implementation):
@@ -163,8 +153,7 @@ def test_on_four_cpus(rng, name, kind):
     layout = LAYOUTS[name]
     arrays = layout.sample(rng)
     expected = program(layout, None, "xla")(*arrays)
-    with jax.set_mesh(make_mesh(kind, jax.devices("cpu"))):
-        placed = jax.device_put(arrays, list(layout.specs))
+    with on_four_cpus(layout, kind, arrays) as placed:
         assert_close(check_gathers(layout, kind, placed)(*placed), expected)
 
 
@@ -174,8 +163,7 @@ def test_independent_shards_get_kernels_on_cuda(monkeypatch, rng, name, kind):
     monkeypatch.setattr(products, "kernel_pays", lambda *_: True)
     monkeypatch.setattr(products, "_targets_hopper", lambda _: True)
     layout = LAYOUTS[name]
-    with jax.set_mesh(make_mesh(kind, jax.devices("cpu"))):
-        placed = jax.device_put(layout.sample(rng), list(layout.specs))
+    with on_four_cpus(layout, kind, layout.sample(rng)) as placed:
         lowered = lower_for("cuda", program(layout, kind, None), *placed)
     assert kernels_in(lowered)
 
@@ -188,8 +176,7 @@ def test_ffi_keeps_the_kernel_even_if_it_must_gather(rng, name, kind):
     layout = LAYOUTS[name]
     arrays = layout.sample(rng)
     expected = program(layout, None, "xla")(*arrays)
-    with jax.set_mesh(make_mesh(kind, jax.devices("cpu"))):
-        placed = jax.device_put(arrays, list(layout.specs))
+    with on_four_cpus(layout, kind, arrays) as placed:
         compiled = program(layout, kind, "ffi").lower(*placed).compile()
         assert_close(compiled(*placed), expected)
     assert len(kernels_in(compiled)) == 2

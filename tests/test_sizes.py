@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jaxkern
+from op_table import stacking, taking
 from support import PLATFORM, assert_close, assert_same_bits, kernels_in, normal
 
 LONG = 70_000  # past 65,535, the most that a grid has along y and z
@@ -51,17 +52,6 @@ class Op:
             return value, jax.jvp(f, [floats], [floats])[1], *pull(value)[0].values()
 
         return run
-
-
-def taking(*names, op, **options):
-    """`op`, with its last operands by keyword."""
-    return lambda *xs, **kw: op(
-        *xs[: -len(names)], **dict(zip(names, xs[-len(names) :], strict=True)), **options, **kw
-    )
-
-
-def stacking(axis, **options):
-    return lambda *parts, **kw: jaxkern.stack(parts, axis, **options, **kw)
 
 
 anti_alias, snake = (partial(f, log_scale=True) for f in (jaxkern.anti_alias_snake, jaxkern.snake))
