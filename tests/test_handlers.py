@@ -172,6 +172,7 @@ SNAKE = Call(
     {"axis": np.int64(-2), "log_scale": False, "has_lengths": False}
     | {"up_ratio": np.int64(2), "down_ratio": np.int64(2), "up_filter": TAPS, "down_filter": TAPS},
 )
+INTEGERS = [Type(operand.shape, "int32") for operand in SNAKE.operands]
 
 
 def test_a_direct_call_gives_the_value():
@@ -182,9 +183,22 @@ def test_a_direct_call_gives_the_value():
     ("bad", "message"),
     [
         (replace(SNAKE, operands=SNAKE.operands[:2]), "operand beta is missing"),
-        (replace(SNAKE, operands=SNAKE.operands * 2), "got 6 operands and 1 results, expected 3"),
+        (
+            replace(SNAKE, operands=SNAKE.operands * 2),
+            "got 6 operands and 1 results, expected 3 and 1",
+        ),
         (replace(SNAKE, operands=SNAKE.results * 3), "alpha has shape [6, 2], expected [1, 2]"),
         (replace(SNAKE, results=[Type(X.shape, "int32")]), "y has dtype int32, expected float32"),
+        (
+            replace(SNAKE, operands=[*SNAKE.operands[:2], INTEGERS[2]]),
+            "beta has dtype int32, expected float32",
+        ),
+        (replace(SNAKE, results=[Type((5, 2), X.dtype)]), "y has shape [5, 2]"),
+        (
+            replace(SNAKE, operands=[INTEGERS[0], *SNAKE.operands[1:]], results=INTEGERS[:1]),
+            "got int32",
+        ),
+        (SNAKE.with_attribute("log_scale", None), "attribute log_scale is missing"),
         (SNAKE.with_attribute("axis", np.int64(-3)), "has no axis -3"),
         (SNAKE.with_attribute("up_filter", TAPS[:3]), "up_filter has 3 taps"),
         (SNAKE.with_attribute("down_ratio", np.int64(0)), "down_ratio is 0"),
