@@ -86,7 +86,7 @@ def test_rows_that_end_near_a_tile_edge(rng, channel_axis, dtype, t):
     check_size(rng, 2, 64 if t < 1000 else 2, t, channel_axis, dtype)
 
 
-@pytest.mark.parametrize("t", around(45, 90))
+@pytest.mark.parametrize("t", around(51, 102))
 def test_wide_rows_that_end_near_a_tile_edge(rng, t):
     check_size(rng, 2, 192, t, -1, "float32")
 

@@ -192,6 +192,7 @@ def test_chunks_with_the_documented_context_equal_the_whole(rng, setting):
         ((5,), 0),
         ((9, 3), 1),
         ((2, 1100, 200), -1),
+        ((2, 1100, 192), -1),
         ((2, 301, 7), -1),
         ((3, 5, 20_000), 1),
         ((3, 5, 4099), 1),

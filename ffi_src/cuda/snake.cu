@@ -11,7 +11,8 @@ namespace jaxkern {
 namespace {
 
 constexpr int kThreads = kMaxSummingThreads;
-constexpr int kMaxColumns = 64, kMaxHeight = 128;
+// Narrow blocks are tall, so they have fewer partial sums, but must keep to whole cache lines.
+constexpr int kLineColumns = 16, kMaxColumns = 64, kMaxHeight = 128;
 constexpr int kBatch = 4;  // loads that are in flight together
 
 // Short stretches spread more evenly. The cotangent's must repay its sums, and fill a slot.
@@ -80,7 +81,7 @@ __global__ void __launch_bounds__(kThreads)
 template <Pass kPass, class T, int kWidth, int kRows>
 void launch_columns(cudaStream_t stream, const SnakeArgs& args) {
   const int64_t steps = args.rows.length * kRows / kWidth, columns = args.rows.inner / kRows;
-  const int64_t slices = ceil_div(columns, kMaxColumns);
+  const int64_t slices = ceil_div(columns, columns % kLineColumns ? kMaxColumns : kLineColumns);
   const int x = ceil_div(columns, slices),
             y = clamp(ceil_div(steps, kBatch), 1, std::min(kThreads / x, kMaxHeight));
   const int z = std::min(kThreads / (x * y), 64);  // blockDim.z's limit

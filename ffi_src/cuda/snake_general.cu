@@ -12,11 +12,11 @@ constexpr int kThreads = 128;
 constexpr int kMaxWidth = 8;  // channels in a block: a sector of floats
 constexpr int kFar = 1 << 20;
 constexpr int kLeastSpan = SnakeArgs::kBytesPerSlot / sizeof(Float16);
-constexpr int kTileFloats = 11 << 10;  // five such blocks share a multiprocessor
+constexpr int kResidentBlocks = 5, kTileFloats = 11 << 10;  // they fill a multiprocessor
 
 // kPitch is 1 for a single channel, and otherwise kMaxWidth.
 template <Pass kPass, class T, int kPitch>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
     general_kernel(const __grid_constant__ SnakeArgs args, const __grid_constant__ GeneralTile tile,
                    Divisor<uint32_t> slices, Divisor<uint32_t> stretches, int64_t y_length) {
   constexpr bool kTransposed = kPass == Pass::kCotangent;

@@ -20,7 +20,9 @@ __device__ __forceinline__ void store_block_sums(const SnakeArgs& args, bool has
     if (threadIdx.y % stride == 0) all[thread] = sums;
     __syncthreads();
     if (threadIdx.y % (stride * kSumRadix) != 0) continue;
-    for (unsigned y = stride; y < min(stride * kSumRadix, blockDim.y - threadIdx.y); y += stride) {
+#pragma unroll
+    for (unsigned y = stride; y < stride * kSumRadix; y += stride) {
+      if (threadIdx.y + y >= blockDim.y) continue;
       sums.alpha += all[thread + y * blockDim.x].alpha;
       sums.beta += all[thread + y * blockDim.x].beta;
     }

@@ -31,7 +31,7 @@ struct SnakeTiling {
     if (pass != Pass::kForward) return element_bytes == 2 ? 66 : 33;
     // The longest needs a row for each warp. Shorter rows would collide in the banks.
     if (element_bytes == 2) return rows.inner == 1 && rows.length >= kWarp * 128 ? 129 : 66;
-    return rows.inner == 1 ? 66 : rows.inner > kWholeWidth ? 45 : 33;
+    return rows.inner == 1 ? 66 : rows.inner > kWholeWidth ? 51 : 33;
   }
 
   SnakeTiling(Rows rows, Pass pass, int element_bytes)
