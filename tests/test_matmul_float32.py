@@ -82,8 +82,10 @@ def test_highest_precision_over_the_whole_range(rng):
     """Each term's factors are up to 10^68 apart, and each of the sum's terms matters."""
     scales = np.float32(10) ** rng.integers(-34, 35, 1000).astype(np.float32)
     a, b = normal(rng, (200, 1000)) * scales, normal(rng, (1000, 136)) / scales[:, None]
-    expected = wide(a) @ wide(b)
-    assert np.linalg.norm(exact(a, b) - expected) <= 1.5 * np.linalg.norm(a @ b - expected)
+    y, expected = exact(a, b), wide(a) @ wide(b)
+    assert np.linalg.norm(y - expected) <= 1.5 * np.linalg.norm(a @ b - expected)
+    if is_hopper():  # whose split operands are more accurate than a float32 sum, at 4e-7
+        assert_close(y, expected, 3e-7)
 
 
 def test_highest_precision_on_infinite_and_largest_inputs(rng):
