@@ -91,6 +91,9 @@ class Case:
         result = jax.eval_shape(formula, *(i.struct for i in self.inputs))
         return [*self.inputs, Input(result.shape, result.dtype)]
 
+    def structs(self) -> list[jax.ShapeDtypeStruct]:
+        return [argument.struct for argument in self.arguments()]
+
     def program(self, implementation: str | None) -> jax.stages.Wrapped:
         """A jitted function of `arguments()`, differentiated in all floating-point inputs."""
 

@@ -58,11 +58,11 @@ def _snake_gpu() -> Iterator[Case]:
         case = _snake(32, 192, 8192, axis, dtype, mode, _with_lengths)
         full = Input((32,), jnp.int32, low=8192, high=8193)
         yield replace(case, label=f"{case.label}, full lengths", inputs=[*case.inputs, full])
-        case = _snake(32, 192, 8192, axis, dtype, mode, _at_ratio_4)
-        yield replace(case, label=f"{case.label}, ratio 4")
-
-
-_at_ratio_4 = partial(jaxkern.anti_alias_snake, up_ratio=4, down_ratio=4)
+    # Ratio 4 streams, and ratio 3 runs the general kernel.
+    for ratio, axis, mode, dtype in product((4, 3), (-2, -1), TRAINING, DTYPES):
+        op = partial(jaxkern.anti_alias_snake, up_ratio=ratio, down_ratio=ratio)
+        case = _snake(32, 192, 8192, axis, dtype, mode, op)
+        yield replace(case, label=f"{case.label}, ratio {ratio}")
 
 
 def _with_lengths(x: Array, alpha: Array, beta: Array, lengths: Array, **options: Any) -> Array:

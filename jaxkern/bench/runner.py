@@ -46,7 +46,7 @@ def run(cases: Sequence[tuple[str, Case]], advance: Callable[[], None]) -> Itera
     """Measures each (op, case). Calls `advance` twice for each: once compiled, and once timed."""
 
     def compile_case(case: Case) -> tuple[Any, ...]:
-        structs = [argument.struct for argument in case.arguments()]
+        structs = case.structs()
         implementation = case.implementation if on_gpu() else None  # a CPU has no product kernels
         ours, xla = (case.program(i).lower(*structs) for i in (implementation, "xla"))
         compare = jax.jit(_relative_error).lower(ours.out_info, ours.out_info)
@@ -58,6 +58,10 @@ def run(cases: Sequence[tuple[str, Case]], advance: Callable[[], None]) -> Itera
         return *programs, formula
 
     # All compilation comes first, because XLA autotunes on the device.
+    for _, case in cases:
+        if on_gpu() and case.audio_seconds:
+            # Other threads would disturb its choice among cuDNN's kernels, which it then keeps.
+            case.program(case.implementation).lower(*case.structs()).compile()
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         compiled = list(pool.map(compile_case, [case for _, case in cases]))
     for (op, case), programs in zip(cases, compiled, strict=True):
