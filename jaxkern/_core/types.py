@@ -77,9 +77,10 @@ def result_type(
     )
 
 
-def with_result_type(f: Callable[..., Array], result: ShapedArray, *operands: Array) -> Array:
+def with_result_type(f: Callable[..., Array], result: ShapedArray, *operands: Any) -> Array:
     """Calls `f`, whose own rules for explicit sharding might refuse these operands."""
-    if not any(any(spec_of(aval)) for aval in (result, *map(jax.typeof, operands))):
+    avals = result, *map(jax.typeof, jax.tree.leaves(operands))
+    if not any(any(spec_of(aval)) for aval in avals):
         return f(*operands)
     with jax.sharding.use_abstract_mesh(result.sharding.mesh):
         axes = result.sharding.mesh.explicit_axes

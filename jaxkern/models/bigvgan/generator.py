@@ -8,13 +8,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxkern._core.arguments import as_float, as_integers
 from jaxkern._core.primitive import Implementation
 from jaxkern._core.types import arithmetic_dtype
-from jaxkern.models.bigvgan.config import Activation, Architecture, Config, Convolution
+from jaxkern.models.bigvgan.config import Activation, Architecture, Config
+from jaxkern.models.bigvgan.convolution import convolve
 from jaxkern.ops.resampling import is_before
 from jaxkern.ops.snake import anti_alias_snake
 
@@ -70,22 +71,21 @@ class Generator:
                 implementation=implementation,
             )
 
-        x = _convolve(masked(x), model.first, params)
+        x = convolve(model.first, params, masked(x))
         for up, blocks in model.stages:
-            x = _convolve(masked(x), up, params)
+            x = convolve(up, params, masked(x))
             if counts is not None and up.rate:
                 counts = jnp.where(counts > 0, counts * up.rate + (up.width - up.rate) % 2, 0)
             outputs = []
             for block in blocks:
                 y = x
                 for branch in block:
-                    residual = y
-                    for activation, convolution in branch:
-                        y = _convolve(activate(y, activation), convolution, params)
-                    y += residual
+                    residuals = [None] * (len(branch) - 1) + [y]
+                    for (activation, layer), residual in zip(branch, residuals, strict=True):
+                        y = convolve(layer, params, activate(y, activation), residual)
                 outputs.append(y)
             x = sum(outputs[1:], outputs[0]) / len(outputs)
-        x = masked(_convolve(activate(x, model.last_activation), model.last, params))[..., 0]
+        x = masked(convolve(model.last, params, activate(x, model.last_activation)))[..., 0]
         return jnp.tanh(x) if model.ends_in_tanh else x.clip(-1, 1)
 
     def __repr__(self) -> str:
@@ -98,25 +98,6 @@ class Generator:
     @classmethod
     def tree_unflatten(cls, config: str, children: Any) -> "Generator":
         return cls(json.loads(config), *children)
-
-
-def _convolve(x: Array, layer: Convolution, params: dict[str, Array]) -> Array:
-    weight = params[f"{layer.name}.weight"]
-    if layer.rate:
-        padding = layer.width - 1 - (layer.width - layer.rate) // 2
-        weight, layout = jnp.flip(weight, 2), "IOW"
-    else:
-        padding, layout = layer.dilation * (layer.width - 1) // 2, "OIW"
-    y = lax.conv_general_dilated(
-        x,
-        weight,
-        [1],
-        [(padding, padding)],
-        [layer.rate or 1],
-        [layer.dilation],
-        ("NWC", layout, "NWC"),
-    )
-    return y + params[f"{layer.name}.bias"][None, None] if layer.has_bias else y
 
 
 def parameter_dtype(name: str, dtype: DTypeLike) -> np.dtype:
