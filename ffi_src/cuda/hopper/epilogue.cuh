@@ -27,6 +27,15 @@ __device__ __forceinline__ uint32_t pack(float low, float high) {
   }
 }
 
+template <class T>
+__device__ __forceinline__ float2 unpack(float bits) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    return __bfloat1622float2(bit_cast<__nv_bfloat162>(bits));
+  } else {
+    return __half22float2(bit_cast<__half2>(bits));
+  }
+}
+
 template <class T, class Tile>
 class Epilogue {
  public:
@@ -43,9 +52,12 @@ class Epilogue {
     const int column = 2 * (threadIdx.x % 128),
               side = p_.args.gated && column >= Tile::kColumns / 2;
     const int first = tile.column + column - side * Tile::kColumns / 2;
-    if (has_bias() && column < Tile::kColumns) {
-      bias_ = {p_.args.load_bias<T>(side, tile.entry, first),
-               p_.args.load_bias<T>(side, tile.entry, first + 1)};
+    if (!has_bias() || column >= Tile::kColumns || first >= p_.args.n) return;
+    const Matrix& bias = p_.args.bias[side];
+    if (has_float_bias()) {
+      bias_ = *reinterpret_cast<const float2*>(bias.at<float>(tile.entry, 0, first));
+    } else {
+      bias_.x = *reinterpret_cast<const float*>(bias.at<T>(tile.entry, 0, first));
     }
   }
 
@@ -54,7 +66,7 @@ class Epilogue {
     const MatmulArgs& args = p_.args;
     if (has_bias()) {
       cutlass::arch::NamedBarrier::sync(128, consumer_);  // the last tile's have been read
-      biases_[threadIdx.x % 128] = bias_;
+      biases_[threadIdx.x % 128] = has_float_bias() ? bias_ : unpack<T>(bias_.x);
       cutlass::arch::NamedBarrier::sync(128, consumer_);
     }
     if (tile_.row >= args.m) return;
@@ -89,6 +101,9 @@ class Epilogue {
 
  private:
   __device__ __forceinline__ bool has_bias() const { return p_.args.bias[0].data; }
+  __device__ __forceinline__ bool has_float_bias() const {
+    return sizeof(T) == 4 || p_.args.float_bias;
+  }
 
   // Calls `f(i, sum + bias)` over a box in [kFirst, kLast). Registers need constant indices.
   template <int kFirst, int kLast, int kCount, class F>
@@ -156,8 +171,8 @@ class Epilogue {
   Staging* const staging_;
   float2* const biases_;  // zeros if there is no bias
   const int consumer_;
-  Position tile_;  // this warp's rows of it
-  float2 bias_ = {};
+  Position tile_;     // this warp's rows of it
+  float2 bias_ = {};  // two columns' bits. To convert them early would be to wait for the load.
   unsigned stores_ = 0;
 };
 

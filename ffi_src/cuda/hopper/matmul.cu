@@ -132,7 +132,8 @@ int multiprocessors() { return device_attribute(cudaDevAttrMultiProcessorCount);
 }  // namespace
 
 bool can_multiply(const MatmulArgs& args) {
-  for (const Matrix& matrix : {args.a, args.b[0], args.b[1], args.y, args.z[0], args.z[1]}) {
+  for (const Matrix& matrix :
+       {args.a, args.b[0], args.b[1], args.bias[0], args.bias[1], args.y, args.z[0], args.z[1]}) {
     if (widest_unit(matrix.data, 2 * matrix.pitch, 2 * args.n) < 16) return false;
   }
   // TMA's coordinates are 32 bits, and split operands are twice as long.

@@ -27,6 +27,5 @@ def kernel_pays(product: Product, operands: Sequence[ShapedArray]) -> bool:
         return not product.is_bare and m >= max(k, 256)
     if product.is_bare:  # cuBLAS has more tiles to fit an odd shape with
         return min(m, k, n) >= LARGE
-    if not product.activation and k < 1024:  # cuBLAS fuses a bias too
-        return False
+    # The formula writes a float32 product, so it is no match even where cuBLAS would fuse a bias.
     return m > 64 or k * n > 2**22  # XLA's smallest kernels start sooner
