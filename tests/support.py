@@ -23,7 +23,7 @@ TINY = ROOT / "tests/data/bigvgan_tiny"
 # Ragged (M, K, N) that between them take every tile of every product kernel, and split-K.
 PRODUCT_SIZES = [
     (75, 200, 184),
-    (4296, 136, 2040),
+    (4616, 136, 2040),
     (1800, 520, 2040),
     (2008, 392, 1528),
     (136, 9000, 328),

@@ -1,5 +1,4 @@
-// The constants are nanoseconds, fitted to the times of all plans for 146 products on an H100. On
-// those, the chosen plan is on average within 1.4% of the best.
+// The constants are nanoseconds, fitted to the times of all plans for 146 products on an H100.
 #include "cuda/hopper/plan.h"
 
 #include <algorithm>
@@ -64,6 +63,7 @@ Plan choose_plan(const MatmulArgs& args, int multiprocessors) {
   for_each_tile(args, [&]<class T, class Tile>(int tile) {
     if (args.gated && Tile::kBoxesAcross % 2) return;
     for (const int cluster : {1, 2}) {
+      if (Tile::kTakesTurns && cluster > 1) continue;  // measured slower, whatever the model says
       for (int stretches = 1; stretches <= most_stretches; ++stretches) {
         const Plan plan{tile, cluster, stretches};
         const double time = total_time<T, Tile>(args, plan, multiprocessors);
