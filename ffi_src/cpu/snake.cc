@@ -57,7 +57,8 @@ void run_stream(const SnakeArgs& args, const StreamFilters<kRatio>& filters, con
 
     const auto coefficients = task.coefficients();
     vectorised([&] {
-      SnakeStream<kPass, kRatio, float, Lanes> stream(filters, coefficients);
+      const auto own = filters;  // which no store can alias, so its taps are broadcast only once
+      SnakeStream<kPass, kRatio, float, Lanes> stream(own, coefficients);
       stream.start({time > 0 ? Place::kFar : 0, left - 1}, load);
       const auto advance = [&](int step, int tail) {  // over an input that is no longer needed
         as_lanes(x)[step] = stream.step(load(step + kHalo), {Place::kFar, tail});

@@ -1,8 +1,35 @@
 #include "cpu/snake_rows.h"
 
+#include <type_traits>
+
 #include "cpu/parallel.h"
 
 namespace jaxkern {
+namespace {
+
+// Of a square of kLanes vectors. Each round swaps the off-diagonal blocks of one size.
+void transpose(const LaneBuffer* from, LaneBuffer* to) {
+  using Indices [[gnu::vector_size(sizeof(Lanes))]] = int;
+  constexpr Indices kOwn{0, 1, 2, 3, 4, 5, 6, 7};
+  Lanes v[kLanes];
+  JAXKERN_UNROLL
+  for (int i = 0; i < kLanes; ++i) v[i] = bit_cast<Lanes>(from[i]);
+  JAXKERN_UNROLL
+  for (int size = 1; size < kLanes; size *= 2) {
+    const Indices first = kOwn + (kOwn & size) * (kLanes / size - 1);
+    JAXKERN_UNROLL
+    for (int i = 0; i < kLanes; ++i) {
+      if (i & size) continue;
+      const Lanes upper = v[i], lower = v[i + size];
+      v[i] = __builtin_shuffle(upper, lower, first);
+      v[i + size] = __builtin_shuffle(upper, lower, first + size);
+    }
+  }
+  JAXKERN_UNROLL
+  for (int i = 0; i < kLanes; ++i) to[i] = bit_cast<LaneBuffer>(v[i]);
+}
+
+}  // namespace
 
 RowTask::RowTask(const SnakeArgs& args, int64_t first_row, int size, int64_t stretch)
     : stretch(stretch),
@@ -22,23 +49,34 @@ SnakeCoefficients<Lanes> RowTask::coefficients() const {
   return k;
 }
 
-template <class F>
-void RowTask::for_each(int64_t signal_length, int64_t time, int steps, int lanes, F f) const {
+template <class Buffer, class F>
+void RowTask::for_each(Buffer* buffer, int64_t signal_length, int64_t time, int steps, F f) const {
+  constexpr bool kStores = std::is_const_v<Buffer>;
+  const int lanes = kStores ? size_ : kLanes;
   const int64_t inner = args_.rows.inner;
-  const auto start = [&](int lane) {
-    return (row(lane) / inner * signal_length + time) * inner + row(lane) % inner;
-  };
+  int64_t starts[kLanes];
+  for (int lane = 0; lane < kLanes; ++lane)
+    starts[lane] = (row(lane) / inner * signal_length + time) * inner + row(lane) % inner;
+
   vectorised([&] {
-    if (const int64_t first = start(0);
-        size_ == kLanes && start(kLanes - 1) - first == kLanes - 1) {
+    if (const int64_t first = starts[0];
+        size_ == kLanes && starts[kLanes - 1] - first == kLanes - 1) {
       for (int step = 0; step < steps; ++step) {
-        for (int lane = 0; lane < kLanes; ++lane) f(step, lane, first + step * inner + lane);
+        for (int i = 0; i < kLanes; ++i) f(buffer[step].lane[i], first + step * inner + i);
       }
       return;
     }
+    int step = 0;
+    for (; inner == 1 && step + kLanes <= steps; step += kLanes) {
+      LaneBuffer square[kLanes];
+      if constexpr (kStores) transpose(buffer + step, square);
+      for (int lane = 0; lane < lanes; ++lane) {
+        for (int i = 0; i < kLanes; ++i) f(square[lane].lane[i], starts[lane] + step + i);
+      }
+      if constexpr (!kStores) transpose(square, buffer + step);
+    }
     for (int lane = 0; lane < lanes; ++lane) {
-      const int64_t first = start(lane);
-      for (int step = 0; step < steps; ++step) f(step, lane, first + step * inner);
+      for (int i = step; i < steps; ++i) f(buffer[i].lane[lane], starts[lane] + i * inner);
     }
   });
 }
@@ -47,20 +85,16 @@ void RowTask::load(LaneBuffer* to, const void* signal, int64_t signal_length, in
                    int steps) const {
   if (!signal) return void(std::fill_n(to, steps, LaneBuffer{}));
   dispatch_float(args_.dtype, [&]<class T>() {
-    for_each(signal_length, time, steps, kLanes,
-             [to, from = static_cast<const T*>(signal)](int step, int lane, int64_t at) {
-               to[step].lane[lane] = float(from[at]);
-             });
+    for_each(to, signal_length, time, steps,
+             [from = static_cast<const T*>(signal)](float& x, int64_t at) { x = float(from[at]); });
   });
 }
 
 void RowTask::store(const LaneBuffer* from, int64_t signal_length, int64_t time, int steps) const {
   if (!args_.out) return;
   dispatch_float(args_.dtype, [&]<class T>() {
-    for_each(signal_length, time, steps, size_,
-             [from, to = static_cast<T*>(args_.out)](int step, int lane, int64_t at) {
-               to[at] = T(from[step].lane[lane]);
-             });
+    for_each(from, signal_length, time, steps,
+             [to = static_cast<T*>(args_.out)](float x, int64_t at) { to[at] = T(x); });
   });
 }
 

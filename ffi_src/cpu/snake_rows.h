@@ -1,6 +1,6 @@
 // How the CPU's Snake kernels divide their work. A task takes up to kLanes rows of one length over
 // a stretch of time, and works on them as float vectors with a row in each lane. In either layout,
-// the copies to and from those cost about as much as the arithmetic.
+// the copies to and from those cost about half as much as the arithmetic.
 #pragma once
 
 #include <algorithm>
@@ -33,9 +33,9 @@ class RowTask {
   void store_sums(const ParameterSums<Lanes>& sums) const;
 
  private:
-  // Calls `f(step, lane, offset in the signal)`, in memory order.
-  template <class F>
-  void for_each(int64_t signal_length, int64_t time, int steps, int lanes, F f) const;
+  // Calls `f(an element for the buffer, its offset in the signal)`. A const buffer is being stored.
+  template <class Buffer, class F>
+  void for_each(Buffer* buffer, int64_t signal_length, int64_t time, int steps, F f) const;
 
   // Spare lanes repeat the last row.
   int64_t row(int lane) const { return first_row_ + std::min(lane, size_ - 1); }
