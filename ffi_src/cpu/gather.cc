@@ -9,7 +9,10 @@
 namespace jaxkern {
 namespace {
 
-// Calls `f(line, args.source(line))` over a range, dividing only where the innermost axis starts.
+constexpr int64_t kBatch = 256;
+
+// Calls `f(line, args.source(line))` over a range. It finds a batch of sources first, which takes
+// one set of divisions and leaves a loop so short that its cache misses overlap.
 template <class F>
 void for_each_line(const GatherArgs& args, int64_t line, int64_t end, F f) {
   const Indices indices = args.indices;
@@ -17,11 +20,14 @@ void for_each_line(const GatherArgs& args, int64_t line, int64_t end, F f) {
   const int64_t run = args.walk.size(0), stride = args.stride;
   while (line < end) {
     auto [base, index] = args.walk[line];
-    const int64_t stop = std::min(end, (line / run + 1) * run);
-    for (; line < stop; ++line, base += table_step, index += index_step) {
+    const int count = std::min({end - line, run - line % run, kBatch});
+    int64_t sources[kBatch];
+    for (int i = 0; i < count; ++i, base += table_step, index += index_step) {
       const int64_t position = indices[index];
-      f(line, position < 0 ? -1 : base + position * stride);
+      sources[i] = position < 0 ? -1 : base + position * stride;
     }
+    for (int i = 0; i < count; ++i) f(line + i, sources[i]);
+    line += count;
   }
 }
 
