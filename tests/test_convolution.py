@@ -41,8 +41,7 @@ def apply(layer, x, weight, bias, residual=None):
 
 
 def operand_shapes(layer, batch, length):
-    sides = (layer.inputs, layer.outputs) if layer.rate else (layer.outputs, layer.inputs)
-    return [(batch, length, layer.inputs), (*sides, layer.width), (layer.outputs,)]
+    return [(batch, length, layer.inputs), layer.weight_shape, (layer.outputs,)]
 
 
 @pytest.mark.parametrize("length", [1, 37, 40])

@@ -33,6 +33,16 @@ class Convolution:
     rate: int | None = None
     has_bias: bool = True
 
+    @property
+    def weight_shape(self) -> tuple[int, int, int]:
+        sides = (self.inputs, self.outputs) if self.rate else (self.outputs, self.inputs)
+        return *sides, self.width
+
+    @property
+    def extra_steps(self) -> int:
+        """What an odd overlap adds to the upsampled length of a clip that is not empty."""
+        return (self.width - self.rate) % 2 if self.rate else 0
+
 
 @dataclass(frozen=True)
 class Activation:
@@ -94,8 +104,7 @@ class Architecture:
                 for name in ("alpha", "beta")[: 1 + self.has_beta]:
                     shapes[f"{layer.name}.act.{name}"] = (layer.channels,)
                 continue
-            sides = (layer.inputs, layer.outputs) if layer.rate else (layer.outputs, layer.inputs)
-            shapes[f"{layer.name}.weight"] = (*sides, layer.width)
+            shapes[f"{layer.name}.weight"] = layer.weight_shape
             if layer.has_bias:
                 shapes[f"{layer.name}.bias"] = (layer.outputs,)
         return shapes

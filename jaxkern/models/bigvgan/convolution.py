@@ -37,7 +37,7 @@ def _convolve(
 ) -> Array:
     batch, length, channels = x.shape
     if layer.rate:
-        extra = 0 if length == 0 else (layer.width - layer.rate) % 2
+        extra = 0 if length == 0 else layer.extra_steps
         y = _centred(_resize(x, (batch, length + extra, channels)), _polyphase(weight, layer.rate))
         length = length * layer.rate + extra
     elif channels <= NARROW and jax.default_backend() != "cpu":

@@ -75,7 +75,7 @@ class Generator:
         for up, blocks in model.stages:
             x = convolve(up, params, masked(x))
             if counts is not None and up.rate:
-                counts = jnp.where(counts > 0, counts * up.rate + (up.width - up.rate) % 2, 0)
+                counts = jnp.where(counts > 0, counts * up.rate + up.extra_steps, 0)
             outputs = []
             for block in blocks:
                 y = x
