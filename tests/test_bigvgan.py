@@ -275,3 +275,43 @@ def test_fine_tuning_inside_flax_nnx(rng):
 def test_bad_arguments(call, message):
     with pytest.raises(ValueError, match=message):
         call(bigvgan.init(jax.random.key(0), SMALL))
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("conv_post.weight", np.ones((2, 3, 7), np.float32)),
+        ("conv_pre.bias", np.ones(1, np.float32)),
+        ("conv_post.bias", np.ones(1, np.float32)),
+        ("activation_post.act.beta", None),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_parameters_that_disagree_with_the_config(key, value):
+    generator = bigvgan.load(TINY)
+    params = {k: v for k, v in {**generator.params, key: value}.items() if v is not None}
+    with pytest.raises(ValueError, match=f"disagrees with its config: {key} "):
+        bigvgan.Generator(generator.config, params)(np.zeros((1, 4, 20)))
+
+
+def as_text(value):
+    return [as_text(item) for item in value] if isinstance(value, list) else str(value)
+
+
+def test_a_number_written_as_text_is_named():
+    mel = {"sampling_rate": 8000, "n_fft": 64, "win_size": 64, "fmin": 0, "fmax": None}
+    config = {**bigvgan.load(TINY).config, **mel, "hop_size": 16}
+    for key in [*mel, "hop_size", "num_mels"]:
+        with pytest.raises(TypeError, match=key):
+            bigvgan.mel_spectrogram(np.zeros(256), {**config, key: as_text(config[key])})
+    for key in [
+        k for k in config if k.startswith(("num_mels", "snake_", "resblock_", "upsample_"))
+    ]:
+        with pytest.raises(TypeError, match=key):
+            bigvgan.init(jax.random.key(0), {**config, key: as_text(config[key])})
+
+
+def test_a_config_that_describes_too_many_layers():
+    blocks = {"resblock_kernel_sizes": [3] * 200, "resblock_dilation_sizes": [[1] * 200] * 200}
+    with pytest.raises(ValueError, match="over the limit of 10000"):
+        bigvgan.init(jax.random.key(0), {**bigvgan.load(TINY).config, **blocks})

@@ -2,10 +2,14 @@
 
 import json
 import os
+import pickle
+import random
 import shutil
 import tempfile
+import time
 import tracemalloc
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -18,6 +22,7 @@ from hypothesis import strategies as st
 
 import torch_reference as reference
 from jaxkern.models import bigvgan
+from jaxkern.models.torch_file import open_torch_file
 from support import ROOT, TINY, assert_close, assert_same_bits, run_python
 
 torch = reference.torch
@@ -293,3 +298,163 @@ def test_saving_parameters_that_disagree_with_the_config(tmp_path):
     generator = bigvgan.Generator(json.loads((TINY / "config.json").read_text()), {})
     with pytest.raises(ValueError, match="disagrees with its config"):
         bigvgan.save(generator, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "dtype", "message"),
+    [
+        ("conv_pre.bias", np.inf, "float32", "conv_pre.bias is not finite"),
+        ("ups.0.0.weight_v", np.nan, "float32", "ups.0.0.weight_v is not finite"),
+        ("ups.0.0.weight_v", 0, "float32", "ups.0.0.weight_v has a row of zeros"),
+        ("conv_pre.bias", 1e6, "float16", "conv_pre.bias, as float16, is not finite"),
+    ],
+)
+def test_weights_that_are_not_finite(folder, state, key, value, dtype, message):
+    state[key][0] = value
+    torch.save(state, folder / PT)
+    with pytest.raises(ValueError, match=message):
+        bigvgan.load(folder, dtype=dtype)
+
+
+def test_a_model_that_has_diverged_does_not_replace_a_saved_one(folder):
+    generator = bigvgan.load(folder)
+    bigvgan.save(generator, folder)
+    diverged = {**generator.params, "conv_pre.bias": jnp.full(24, jnp.nan)}
+    with pytest.raises(ValueError, match=r"conv_pre\.bias.* is not finite"):
+        bigvgan.save(bigvgan.Generator(generator.config, diverged), folder)
+    assert_same_bits(bigvgan.load(folder), generator)
+
+
+def test_a_negated_view(folder, state):
+    view = torch._neg_view(state["conv_pre.bias"])
+    torch.save({**state, "conv_pre.bias": view}, folder / PT)
+    assert_same_bits(bigvgan.load(folder).params["conv_pre.bias"], view.resolve_neg().numpy())
+
+
+def test_a_shared_storage_is_read_once(tmp_path, monkeypatch):
+    pool = torch.arange(4000.0)
+    torch.save(list(pool.split(4)), tmp_path / PT)
+    opened, original = [], zipfile.ZipFile.open
+
+    def spy(archive, name, *options, **keywords):
+        opened.append(name)
+        return original(archive, name, *options, **keywords)
+
+    monkeypatch.setattr(zipfile.ZipFile, "open", spy)
+    with open_torch_file(tmp_path / PT) as tensors:
+        assert_same_bits(np.concatenate(list(map(np.asarray, tensors))), pool.numpy())
+    assert sum("/data/" in name for name in opened) == 1
+
+
+def replace_pickle(folder, data):
+    rewrite_members(folder / PT, lambda name, old: data if name.endswith("data.pkl") else old)
+
+
+COLLIDING = {n * (2**61 - 1): 0 for n in range(5000)}
+COSTLY_PICKLES = {
+    # The key of a dict: a pair of pairs, 60 deep, whose halves are one object.
+    "doubling": (b"\x80\x02}K\x00" + b"q\x00h\x00\x86" * 60 + b"Ns.", "limit of 64 MiB"),
+    "duplicating": (b"\x80\x02}K\x00" + b"2\x86" * 60 + b"Ns.", "limit of 64 MiB"),
+    "deep": (b"\x80\x02}K\x00" + b"\x85" * 1_000_000 + b"Ns.", "limit of 100"),
+    "repeating": (pickle.dumps([list(range(10_000))] * 10_000, 2), "limit of 64 MiB"),
+    "colliding": (pickle.dumps(COLLIDING, 2), "limit of 4096 keys"),
+}
+
+
+@pytest.mark.parametrize("name", COSTLY_PICKLES)
+def test_a_small_pickle_that_would_take_long(folder, name):
+    data, message = COSTLY_PICKLES[name]
+    replace_pickle(folder, data)
+    assert message in error_in_bounded_memory(folder)
+
+
+PLAIN_DATA = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=5),
+    lambda inner: (
+        st.lists(inner).map(lambda items: [*items, *items])
+        | st.tuples(inner, inner)
+        | st.dictionaries(st.text(max_size=3) | st.integers(), inner)
+    ),
+    max_leaves=20,
+)
+
+
+@settings(max_examples=4 * settings.default.max_examples)
+@given(PLAIN_DATA, st.integers(2, 5))
+def test_whatever_plain_data_torch_saves_is_read_back(data, protocol):
+    with tempfile.TemporaryDirectory() as temporary:
+        torch.save(data, path := Path(temporary, PT), pickle_protocol=protocol)
+        with open_torch_file(path) as contents:
+            assert contents == data
+
+
+OPCODES = [
+    *(bytes([code]) for code in b"()]}0125NRQbtldaesu\x85\x86\x87\x81\x8f\x90\x91\x94"),
+    *(opcode + bytes([n]) for opcode in (b"q", b"h", b"K") for n in range(3)),
+    b"X\x01\0\0\0000",
+    b"ccollections\nOrderedDict\n",
+    b"ctorch\nFloatStorage\n",
+    b"ctorch._utils\n_rebuild_tensor_v2\n",
+]
+
+
+@settings(max_examples=8 * settings.default.max_examples)
+@given(st.lists(st.tuples(st.lists(st.sampled_from(OPCODES)), st.sampled_from([1, 1, 50, 3000]))))
+def test_any_program_of_opcodes_is_refused_by_name(runs):
+    program = b"".join(b"".join(opcodes) * count for opcodes, count in runs)[:20_000]
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = shutil.copytree(TINY, Path(temporary, "x"), copy_function=shutil.copyfile)
+        replace_pickle(folder, b"\x80\x04}q\x00K\x01q\x01" + program + b".")
+        assert PT in error_in_bounded_memory(folder)
+
+
+def numbered(generator, n):
+    """A model whose config and weights both tell `n`."""
+    params = {**generator.params, "conv_pre.bias": np.full(24, n, np.float32)}
+    return bigvgan.Generator({**generator.config, "number": n}, params)
+
+
+def number_in(folder):
+    generator = bigvgan.load(folder)
+    assert generator.params["conv_pre.bias"][0] == generator.config["number"]
+    return generator.config["number"]
+
+
+def test_saves_and_loads_that_race(tmp_path, monkeypatch):
+    generator, original = bigvgan.load(TINY), os.replace
+
+    def slowly(*paths):
+        original(*paths)
+        time.sleep(random.random() / 100)
+
+    def work(n):
+        bigvgan.save(numbered(generator, n), tmp_path)
+        return number_in(tmp_path)
+
+    monkeypatch.setattr(os, "replace", slowly)
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(work, range(24))) <= set(range(24))
+    assert sorted(os.listdir(tmp_path)) == [SAVED, "config.json"]
+
+
+@pytest.mark.parametrize("step", range(4))
+def test_a_save_that_is_killed(tmp_path, step):
+    """It dies just before one of its two syncs or two renames."""
+    generator = bigvgan.load(TINY)
+    bigvgan.save(numbered(generator, 1), tmp_path / "model")
+    bigvgan.save(numbered(generator, 2), tmp_path / "next")
+    code = """
+import itertools, os, sys
+from jaxkern.models import bigvgan
+steps = itertools.count()
+def mortal(f):
+    return lambda *args: os.kill(os.getpid(), 9) if next(steps) == int(sys.argv[1]) else f(*args)
+os.fsync, os.replace = mortal(os.fsync), mortal(os.replace)
+bigvgan.save(bigvgan.load(sys.argv[2]), sys.argv[3])
+"""
+    process = run_python("-c", code, str(step), tmp_path / "next", tmp_path / "model")
+    assert process.returncode == -9, process.stderr
+    assert number_in(tmp_path / "model") == (2 if step == 3 else 1)
+    bigvgan.save(numbered(generator, 3), tmp_path / "model")
+    assert number_in(tmp_path / "model") == 3
+    assert sorted(os.listdir(tmp_path / "model")) == [SAVED, "config.json"]

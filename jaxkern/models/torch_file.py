@@ -7,16 +7,18 @@ things below, and each name stands for a harmless record of ours.
 import io
 import math
 import pickle
-import pickletools
 import zipfile
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+
+from jaxkern.models.torch_pickle import MAX_BYTES, check_pickle
 
 _STORAGE_DTYPES = {
     "FloatStorage": np.float32,
@@ -27,14 +29,24 @@ _STORAGE_DTYPES = {
     "IntStorage": np.int32,
     "BoolStorage": np.bool_,
 }
-_MAX_PICKLE_BYTES = 64 << 20
 _MAX_COMPRESSION = 8  # torch does not compress, and weights hardly can be
+_MAX_RANK = 64
+
+
+class _Archive:
+    """Reads each storage once, however many tensors share it."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.zip = zipfile.ZipFile(file)
+        self.folder = self.zip.namelist()[0].partition("/")[0]
+        self.read = cache(self.zip.read)
 
 
 class _Storage(NamedTuple):
-    archive: zipfile.ZipFile
+    archive: _Archive
     member: str
     dtype: np.dtype
+    size: int
 
 
 class Tensor(NamedTuple):
@@ -44,42 +56,50 @@ class Tensor(NamedTuple):
     offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+    is_negated: bool
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
-        archive, member, stored = self.storage
-        with _reporting(archive.filename):
+        archive, member, stored, _ = self.storage
+        with _reporting(archive.zip.filename):
             data = archive.read(member)
             strides = [stride * stored.itemsize for stride in self.strides]
             view = np.ndarray(self.shape, stored, data, self.offset * stored.itemsize, strides)
-            return np.array(view, dtype)
+            return np.array(-view if self.is_negated else view, dtype)
 
 
-def _tensor(storage: Any, offset: Any, shape: Any, strides: Any, *_: Any) -> Tensor:
-    if not isinstance(storage, _Storage) or not all(
-        type(n) is int and n >= 0 for n in (offset, *shape, *strides)
+def _tensor(
+    storage: Any, offset: Any, shape: Any, strides: Any, _: Any, __: Any, flags: Any = None
+) -> Tensor:
+    """The two unused arguments are for autograd. A real tensor is its own conjugate."""
+    if (
+        not isinstance(storage, _Storage)
+        or len(shape) > _MAX_RANK
+        or not all(type(n) is int and 0 <= n < 2**63 for n in (offset, *shape, *strides))
     ):
         raise ValueError("a tensor's storage, offset, shape or strides are malformed")
+    if not set(flags := flags or {}) <= {"neg", "conj"}:
+        raise ValueError("a tensor has flags other than neg and conj")
     end = offset + 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
-    size = storage.archive.getinfo(storage.member).file_size // storage.dtype.itemsize
-    if all(shape) and end > size:
+    if all(shape) and end > storage.size:
         raise ValueError(
-            f"a tensor of shape {shape} reaches element {end} of {storage.member}, which has {size}"
+            f"a tensor of shape {shape} reaches element {end} of {storage.member}, which has "
+            f"{storage.size}"
         )
-    if math.prod(shape) > size:
+    if math.prod(shape) > storage.size:
         raise ValueError(f"a tensor of shape {shape} is larger than {storage.member}")
-    return Tensor(storage, offset, tuple(shape), tuple(strides))
+    return Tensor(storage, offset, tuple(shape), tuple(strides), bool(flags.get("neg")))
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, archive: zipfile.ZipFile, folder: str) -> None:
+    def __init__(self, data: bytes, archive: _Archive) -> None:
         super().__init__(io.BytesIO(data))
-        self._archive, self._folder = archive, folder
+        self._archive = archive
 
     def find_class(self, module: str, name: str) -> Any:
         # New functions each time, since a pickle can set attributes on what it is given.
         match module, name:
             case "collections", "OrderedDict":
-                return lambda *items: OrderedDict(*items)
+                return lambda: OrderedDict()
             case "torch._utils", "_rebuild_tensor_v2":
                 return lambda *arguments: _tensor(*arguments)
             case "torch._utils", "_rebuild_parameter":
@@ -90,13 +110,15 @@ class _Unpickler(pickle.Unpickler):
 
     def persistent_load(self, identifier: Any) -> _Storage:
         _, kind, key, _, size = identifier
-        member, dtype = f"{self._folder}/data/{key}", np.dtype(_STORAGE_DTYPES[kind])
+        if not isinstance(key, str):
+            raise ValueError("a storage's name is not a string")
+        member, dtype = f"{self._archive.folder}/data/{key}", np.dtype(_STORAGE_DTYPES[kind])
         if (
             type(size) is not int
-            or self._archive.getinfo(member).file_size != size * dtype.itemsize
+            or self._archive.zip.getinfo(member).file_size != size * dtype.itemsize
         ):
-            raise ValueError(f"{member} does not hold the {size} elements that it should")
-        return _Storage(self._archive, member, dtype)
+            raise ValueError(f"{member} does not hold the elements that it should")
+        return _Storage(self._archive, member, dtype, size)
 
 
 @contextmanager
@@ -116,25 +138,23 @@ def open_torch_file(path: Path) -> Iterator[Any]:
                 raise ValueError(
                     "it is truncated, or is not in the zip format of torch 1.6 and later"
                 )
-            archive = zipfile.ZipFile(file)
-            unpacked = sum(member.file_size for member in archive.infolist())
-            if unpacked > _MAX_PICKLE_BYTES + _MAX_COMPRESSION * path.stat().st_size:
-                raise ValueError(f"it claims to unpack to {unpacked} bytes")
+            archive = _Archive(file)
+            unpacked = sum(member.file_size for member in archive.zip.infolist())
+            if unpacked > MAX_BYTES + _MAX_COMPRESSION * path.stat().st_size:
+                raise ValueError(
+                    f"it claims to unpack to {unpacked} bytes, over the limit of "
+                    f"{_MAX_COMPRESSION} times its size"
+                )
             contents = _unpickle(archive)
         yield contents
 
 
-def _unpickle(archive: zipfile.ZipFile) -> Any:
-    folder = archive.namelist()[0].partition("/")[0]
-    if f"{folder}/byteorder" in archive.namelist():
-        with archive.open(f"{folder}/byteorder") as order:
+def _unpickle(archive: _Archive) -> Any:
+    if f"{archive.folder}/byteorder" in archive.zip.namelist():
+        with archive.zip.open(f"{archive.folder}/byteorder") as order:
             if order.read(16) != b"little":
                 raise ValueError("it was saved on a big-endian machine")
-    if archive.getinfo(f"{folder}/data.pkl").file_size > _MAX_PICKLE_BYTES:
-        raise ValueError("its index of tensors is implausibly large")
-    data = archive.read(f"{folder}/data.pkl")
-    # The unpickler would allocate whatever a damaged length or memo index asks for.
-    for opcode, argument, _ in pickletools.genops(data):
-        if opcode.name.endswith("PUT") and int(argument or 0) > len(data):
-            raise ValueError("its index of tensors is damaged")
-    return _Unpickler(data, archive, folder).load()
+    with archive.zip.open(f"{archive.folder}/data.pkl") as file:
+        data = file.read(MAX_BYTES + 1)
+    check_pickle(data)
+    return _Unpickler(data, archive).load()

@@ -2,7 +2,6 @@
 
 import json
 import os
-import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,10 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 import safetensors.numpy
+from jax import Array
 from jax.typing import DTypeLike
 
 from jaxkern.models.bigvgan.config import Activation, Architecture
 from jaxkern.models.bigvgan.generator import Generator, parameter_dtype
+from jaxkern.models.folder import reading, write
 from jaxkern.models.torch_file import Tensor, open_torch_file
 from jaxkern.ops.resampling import kaiser_sinc_filter
 
@@ -37,47 +38,59 @@ def load(folder: str | os.PathLike[str], *, dtype: DTypeLike = jnp.float32) -> G
         dtype: Of the weights and the activations. Alpha and beta stay at least float32.
     """
     folder = Path(folder)
-    try:
-        config = json.loads(_checked(folder / _CONFIG).read_bytes())
-        model = Architecture(config)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise ValueError(f"{folder / _CONFIG}: {error}") from error
+    with reading(folder / _SAVED, folder / _CONFIG) as path:
+        try:
+            config = json.loads(_checked(path).read_bytes())
+            model = Architecture(config)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise ValueError(f"{path}: {error}") from error
 
-    if (path := folder / _SAVED).exists():
-        params = _take_params(_read_safetensors(_checked(path)), model, path)
-    else:
-        with open_torch_file(path := _checked(folder / _PUBLISHED)) as state:
-            is_wrapped = isinstance(state, Mapping) and "generator" in state
-            params = _take_params(state["generator"] if is_wrapped else state, model, path)
-    return Generator(
-        config,
-        {name: jnp.asarray(v.astype(parameter_dtype(name, dtype))) for name, v in params.items()},
-    )
+        if (path := folder / _SAVED).exists():
+            params = _take_params(_read_safetensors(_checked(path)), model, path)
+        else:
+            with open_torch_file(path := _checked(folder / _PUBLISHED)) as state:
+                is_wrapped = isinstance(state, Mapping) and "generator" in state
+                params = _take_params(state["generator"] if is_wrapped else state, model, path)
+
+    def convert(name: str, value: np.ndarray) -> Array:
+        with np.errstate(over="ignore"):
+            value = value.astype(parameter_dtype(name, dtype))
+        return jnp.asarray(_finite(f"{path}: {name}, as {value.dtype},", value))
+
+    return Generator(config, {name: convert(name, value) for name, value in params.items()})
 
 
 def save(generator: Generator, folder: str | os.PathLike[str]) -> None:
     """Writes `config.json` and `bigvgan_generator.safetensors`, with a published state dict's keys.
 
-    Both are written in full before either replaces an earlier file.
+    Whatever other saves run beside it, and even if it is killed, `load` gives one whole model.
     """
     model = Architecture(generator.config)
-    state = {name: np.asarray(jnp.asarray(value)) for name, value in generator.params.items()}
-    shapes = {name: value.shape for name, value in state.items()}
-    if odd := sorted(shapes.items() ^ model.shapes().items()):
-        raise ValueError(f"generator.params disagrees with its config on {odd[0][0]}")
+    model.check(generator.params)
+    state = {
+        name: _finite(f"generator.params[{name!r}]", np.asarray(jnp.asarray(value)))
+        for name, value in generator.params.items()
+    }
     for name in [name for name in state if name.endswith(".weight")]:
         weight = state.pop(name)
-        state[f"{name}_g"] = norm = _norm(weight)
+        state[f"{name}_g"] = norm = _finite(f"the norm of {name}", _norm(weight))
         # torch divides the direction by its norm, so it must not be zero.
         state[f"{name}_v"] = np.where(norm == 0, np.ones_like(weight), weight)
     state |= dict.fromkeys(_filter_keys(model), _FILTER)
 
     tensors = {name: np.ascontiguousarray(value) for name, value in state.items()}
-    files = {
-        _SAVED: safetensors.numpy.save(tensors, {"format": "pt", _VERSION_KEY: _VERSION}),
-        _CONFIG: (json.dumps(generator.config, indent=1) + "\n").encode(),
-    }
-    _replace_files(Path(folder), files)
+    write(
+        Path(folder, _SAVED),
+        safetensors.numpy.save(tensors, {"format": "pt", _VERSION_KEY: _VERSION}),
+        Path(folder, _CONFIG),
+        (json.dumps(generator.config, indent=1) + "\n").encode(),
+    )
+
+
+def _finite(name: str, array: np.ndarray) -> np.ndarray:
+    if not np.isfinite(array).all():
+        raise ValueError(f"{name} is not finite: it holds an infinity or a NaN")
+    return array
 
 
 def _checked(path: Path) -> Path:
@@ -112,14 +125,17 @@ def _take_params(state: Any, model: Architecture, path: Path) -> dict[str, np.nd
             raise ValueError(
                 f"{path}: {key} has shape {tensor.shape}, but its config calls for {shape}"
             )
-        array = np.asarray(tensor)
+        array = _finite(f"{path}: {key}", np.asarray(tensor))
         return array if array.dtype == np.float64 else array.astype(np.float32)
 
     def take_parameter(name: str, shape: tuple[int, ...]) -> np.ndarray:
         for keys in ([name.removesuffix("weight") + end for end in ends] for ends in _WEIGHT_NORMS):
             if name.endswith(".weight") and any(key in remaining for key in keys):
                 magnitude, direction = take(keys[0], (shape[0], 1, 1)), take(keys[1], shape)
-                return direction * (magnitude / _norm(direction))
+                if not (norm := _finite(f"{path}: the norm of {keys[1]}", _norm(direction))).all():
+                    raise ValueError(f"{path}: {keys[1]} has a row of zeros, so no direction")
+                with np.errstate(over="ignore", invalid="ignore"):  # `load` checks the result
+                    return direction * (magnitude / norm)
         return take(name, shape)
 
     params = {name: take_parameter(name, shape) for name, shape in model.shapes().items()}
@@ -128,13 +144,16 @@ def _take_params(state: Any, model: Architecture, path: Path) -> dict[str, np.nd
         if key in remaining and not np.allclose(take(key, _FILTER.shape), _FILTER, rtol=2**-8):
             raise ValueError(f"{path}: {key} is not BigVGAN's filter")
     if remaining:
-        raise ValueError(f"{path} has {next(iter(remaining))}, which its config has no place for")
+        extra = next(iter(remaining))
+        name = extra if isinstance(extra, str) else f"a key of type {type(extra).__name__}"
+        raise ValueError(f"{path} has {name}, which its config has no place for")
     return params
 
 
 def _norm(weight: np.ndarray) -> np.ndarray:
-    norm = np.sqrt(np.square(weight.astype(np.float64)).sum((1, 2), keepdims=True))
-    return norm if weight.dtype == np.float64 else norm.astype(np.float32)
+    with np.errstate(over="ignore"):  # the callers check
+        norm = np.sqrt(np.square(weight.astype(np.float64)).sum((1, 2), keepdims=True))
+        return norm if weight.dtype == np.float64 else norm.astype(np.float32)
 
 
 def _filter_keys(model: Architecture) -> list[str]:
@@ -144,19 +163,3 @@ def _filter_keys(model: Architecture) -> list[str]:
         for name in names
         for end in ("upsample.filter", "downsample.lowpass.filter")
     ]
-
-
-def _replace_files(folder: Path, files: Mapping[str, bytes]) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    drafts = {name: folder / f".{name}.{uuid.uuid4().hex}" for name in files}
-    try:
-        for name, draft in drafts.items():
-            with draft.open("wb") as file:
-                file.write(files[name])
-                file.flush()
-                os.fsync(file.fileno())
-        for name, draft in drafts.items():
-            draft.replace(folder / name)
-    finally:
-        for draft in drafts.values():
-            draft.unlink(missing_ok=True)

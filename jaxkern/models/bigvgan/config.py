@@ -2,11 +2,17 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
+
+import numpy as np
 
 from jaxkern._core.arguments import as_count, as_flag, check_choice
 
 Config = Mapping[str, Any]
+
+MAX_BRANCHES = 10_000  # the largest published generator has 72
+_DILATIONS = "resblock_dilation_sizes"
 
 
 def entry(config: Config, key: str) -> Any:
@@ -19,6 +25,14 @@ def entry(config: Config, key: str) -> Any:
 
 def counts(config: Config, *keys: str) -> list[int]:
     return [as_count(f"the config's {key}", entry(config, key)) for key in keys]
+
+
+def frequency(config: Config, key: str) -> float | None:
+    value = entry(config, key)
+    is_number = isinstance(value, Real) or (np.ndim(value) == 0 and hasattr(value, "dtype"))
+    if value is not None and not is_number:
+        raise TypeError(f"the config's {key} must be a number of hertz or null, got {value!r}")
+    return value
 
 
 @dataclass(frozen=True)
@@ -71,10 +85,13 @@ class Architecture:
         self.first = Convolution("conv_pre", mels, channels, 7)
 
         self.stages: list[tuple[Convolution, list[Block]]] = []
-        sizes = _pairs(config, "resblock_kernel_sizes", "resblock_dilation_sizes")
+        sizes = _pairs(config, "resblock_kernel_sizes", _DILATIONS)
         upsamplings = _pairs(config, "upsample_rates", "upsample_kernel_sizes")
+        branches = sum(len(d) + 1 for _, d in sizes if isinstance(d, list | tuple))
+        if len(upsamplings) * branches > MAX_BRANCHES:
+            raise ValueError(f"the config is over the limit of {MAX_BRANCHES} blocks and dilations")
         for i, (rate, width) in enumerate(upsamplings):
-            if as_count("an upsample kernel size", width) < rate or channels < 2:
+            if as_count("each of the config's upsample_kernel_sizes", width) < rate or channels < 2:
                 raise ValueError(
                     f"the config cannot halve {channels} channels at rate {rate} with width {width}"
                 )
@@ -109,6 +126,20 @@ class Architecture:
                 shapes[f"{layer.name}.bias"] = (layer.outputs,)
         return shapes
 
+    def check(self, params: Mapping[str, Any]) -> None:
+        """Raises unless `params` has exactly those names and shapes."""
+        wanted = self.shapes()
+        for name in wanted | dict(params):
+            if name not in params:
+                problem = "is missing"
+            elif name not in wanted:
+                problem = "has no place in it"
+            elif (shape := np.shape(params[name])) != wanted[name]:
+                problem = f"has shape {shape}, not {wanted[name]}"
+            else:
+                continue
+            raise ValueError(f"generator.params disagrees with its config: {name} {problem}")
+
 
 def _pairs(config: Config, key: str, other: str) -> list[tuple[int, Any]]:
     """Two lists side by side, of which the first holds counts."""
@@ -125,12 +156,13 @@ def _pairs(config: Config, key: str, other: str) -> list[tuple[int, Any]]:
 def _block(name: str, kind: str, channels: int, width: int, dilations: Any) -> Block:
     if width % 2 == 0 or not isinstance(dilations, list | tuple):
         raise ValueError(
-            f"a block needs an odd kernel size and a list of dilations, got {width} and {dilations}"
+            f"each block needs an odd kernel size in resblock_kernel_sizes and a list in "
+            f"{_DILATIONS}, got {width} and {dilations}"
         )
     groups = ["convs1", "convs2"] if kind == "1" else ["convs"]
 
     def pair(i: int, j: int) -> tuple[Activation, Convolution]:
-        dilation = 1 if j else as_count("a dilation", dilations[i])
+        dilation = 1 if j else as_count(f"each of the config's {_DILATIONS}", dilations[i])
         return (
             Activation(f"{name}.activations.{len(groups) * i + j}", channels),
             Convolution(f"{name}.{groups[j]}.{i}", channels, channels, width, dilation),

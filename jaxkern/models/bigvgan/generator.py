@@ -49,6 +49,7 @@ class Generator:
         """
         model = Architecture(self.config)
         params = {name: jnp.asarray(value) for name, value in self.params.items()}
+        model.check(params)
         x = as_float("mel", mel).astype(params["conv_pre.weight"].dtype)
         if x.ndim != 3 or x.shape[2] != model.first.inputs:
             raise ValueError(f"mel must be [B, frames, {model.first.inputs}], got shape {x.shape}")

@@ -6,13 +6,15 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxkern._core.arguments import as_array
+from jaxkern._core.dispatch import jitted, operand
 from jaxkern._core.types import arithmetic_dtype
-from jaxkern.models.bigvgan.config import Config, counts, entry
+from jaxkern.models.bigvgan.config import Config, counts, frequency
 
 # Slaney's scale is linear up to 1 kHz, which is 15 mels, and gains 27 for each factor of 6.4 above.
 _KNEE_HERTZ, _KNEE_MELS, _LOG_STEP = 1000, 15, np.log(6.4) / 27
 
 
+@jitted(wave=operand)
 def mel_spectrogram(wave: ArrayLike, config: Config) -> Array:
     """`[..., samples]` in [-1, 1] to `[..., frames, mels]`, a frame for each hop. Differentiable.
 
@@ -55,8 +57,8 @@ def mel_spectrogram(wave: ArrayLike, config: Config) -> Array:
 def _filter_bank(config: Config, size: int) -> np.ndarray:
     """`[bins, mels]`: triangles of equal area, evenly spaced on Slaney's scale, as in librosa."""
     rate, count = counts(config, "sampling_rate", "num_mels")
-    low, high = entry(config, "fmin"), entry(config, "fmax") or rate / 2
-    if not 0 <= low < high:
+    low, high = frequency(config, "fmin"), frequency(config, "fmax") or rate / 2
+    if low is None or not 0 <= low < high < np.inf:
         raise ValueError(f"the config needs 0 <= fmin < fmax, got {low} and {high}")
     mels = np.linspace(_to_mels(low), _to_mels(high), count + 2)
     edges = _KNEE_HERTZ * np.where(
