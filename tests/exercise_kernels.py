@@ -41,12 +41,14 @@ def cases():
             {"up_ratio": 3, "lengths": rng.integers(shape[1] + 1, size=shape[0])},
         ):
             yield partial(jaxkern.anti_alias_snake, **options), [shape, shape[-1:]]
-    for shape in [(5, 48), (5, 6)]:
+    for shape in [(5, 48), (5, 6), (11, 12), (8300, 6), (3, 2730)]:
         yield jaxkern.geglu, [shape]
     yield jaxkern.add, [(1003,), (1003,)]
     for axis, options in [(0, {}), (2, {}), (1, {"dtype": "float16"})]:
         yield lambda *xs, a=axis, o=options, **kw: jaxkern.stack(xs, a, **o, **kw), [(301, 24)] * 3
+    yield lambda *xs, **kw: jaxkern.stack(xs, 1, **kw), [(5, 301)] * 3
     for shape, at in [
+        ((3, 50, 301), (3, 90, 1)),
         ((3, 50, 64), (3, 90, 1)),
         ((5, 1001), (5, 5003)),
         ((1, 50, 3), (2, 4000, 3)),

@@ -1,8 +1,13 @@
-// The elementwise skeleton. A thread maps 16 bytes of each array where every run of elements is
-// aligned, and otherwise one element. Memory bounds it: a full multiprocessor has 64 KB in flight.
+// The elementwise skeleton. Memory bounds it, so each thread keeps at least 16 bytes of each array
+// in flight, and finds their addresses with one set of divisions. There are three ways to do that:
+//
+//   vectors  One vector, where every run of elements is aligned.
+//   combs    Every 32nd element of a span of one run, where runs are long.
+//   slabs    The same element of eight slabs, which are cut across the outermost axis.
+#include <algorithm>
+
 #include "common/elementwise.h"
-#include "cuda/launch.cuh"
-#include "cuda/vector.cuh"
+#include "cuda/comb.cuh"
 
 namespace jaxkern {
 namespace {
@@ -10,56 +15,155 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kFirstOutput = ElementwiseArgs::kMaxInputs;
 
-// Maps the points of the walk from `first` on. An input with its bit in `splats` is constant along
-// a vector.
-template <class T, class Functor, int kWidth>
-__global__ void __launch_bounds__(kThreads)
-    elementwise_kernel(const __grid_constant__ ElementwiseArgs args, int64_t first,
-                       unsigned splats) {
-  using Elements = Vector<T, kWidth>;
-  const int64_t point = first + int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
-  if (point >= args.walk.count()) return;
-  const auto offsets = args.walk[point];
+using Arrays = decltype(ElementwiseArgs::walk);
 
-  Elements in[Functor::kInputs] = {}, out[Functor::kOutputs];
+// A thread's first vector in each array, and how many vectors it has.
+struct Share {
+  Arrays::Offsets offsets;
+  int count;
+};
+
+template <class T>
+struct Vectors {
+  static constexpr int kWidth = Vector<T>::kSize, kCount = 1;
+
+  int64_t threads;  // one for each point of a coarsened walk
+
+  __device__ Share share(const Arrays& walk, int64_t thread) const { return {walk[thread], 1}; }
+  __device__ int64_t step(int, bool) const { return 0; }
+};
+
+struct Combs {
+  static constexpr int kWidth = 1, kCount = Comb::kTeeth;
+
+  Divisor<uint64_t> per_run;
+  int64_t threads;
+
+  explicit Combs(const Arrays& walk)
+      : per_run(Comb::threads_for(walk.size(0))),
+        threads(walk.count() / walk.size(0) * per_run.value()) {}
+
+  // Idle teeth cost as many instructions as busy ones.
+  static bool suit(int64_t run) {
+    return Comb::suits(run) && 7 * round_up(run, Comb::kSpan) <= 8 * run;
+  }
+
+  __device__ Share share(const Arrays& walk, int64_t thread) const {
+    const auto [run, in_run] = per_run.divide(thread);
+    const Comb comb(in_run, walk.size(0));
+    return {walk[run * walk.size(0) + comb.first()], comb.teeth()};
+  }
+
+  __device__ int64_t step(int, bool is_splat) const { return is_splat ? 0 : kWarp; }
+};
+
+struct Slabs {
+  static constexpr int kWidth = 1, kCount = 8;
+
+  int64_t threads;  // one for each point of a slab. The last slabs may be short or empty.
+  Divisor<uint64_t> points;
+  Arrays::Offsets steps;
+
+  explicit Slabs(const Arrays& walk) {
+    const int axis = std::max(walk.rank() - 1, 0);
+    int64_t thickness = ceil_div(walk.size(axis), kCount);
+    if (thickness >= 1024) thickness = round_up(thickness, 64);  // so that all are aligned alike
+    threads = walk.count() / walk.size(axis) * thickness;
+    points = Divisor<uint64_t>(threads);
+    for (size_t k = 0; k < steps.size(); ++k) steps[k] = thickness * walk.stride(axis)[k];
+  }
+
+  __device__ Share share(const Arrays& walk, int64_t thread) const {
+    return {walk[thread], int(points.divide(walk.count() - 1 - thread).quotient) + 1};
+  }
+
+  __device__ int64_t step(int array, bool) const { return steps[array]; }
+};
+
+// An input with its bit in `splats` is constant along a run.
+template <class T, class Functor, class Layout>
+__global__ void __launch_bounds__(kThreads)
+    elementwise_kernel(const __grid_constant__ ElementwiseArgs args,
+                       const __grid_constant__ Layout layout, unsigned splats) {
+  constexpr int kWidth = Layout::kWidth, kCount = Layout::kCount;
+  using Elements = Vector<T, kWidth>;
+  const int64_t thread = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  if (thread >= layout.threads) return;
+  const Share share = layout.share(args.walk, thread);
+
+  Elements in[kCount][Functor::kInputs];
 #pragma unroll
   for (int k = 0; k < Functor::kInputs; ++k) {
-    const T* const from = static_cast<const T*>(args.in[k]) + offsets[k];
-    if (Functor::kBroadcasts && splats >> k & 1) {
+    const bool is_splat = Functor::kBroadcasts && splats >> k & 1;
+    const int count = k < 2 || args.in[k] ? share.count : 0;
+    const T* from = static_cast<const T*>(args.in[k]) + share.offsets[k];
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i) in[k][i] = *from;
-    } else if (k < 2 || args.in[k]) {
-      in[k] = Elements::load(from);
+    for (int s = 0; s < kCount; ++s, from += layout.step(k, is_splat)) {
+      if constexpr (kWidth == 1) {
+        in[s][k][0] = s < count ? *from : T{};
+      } else if (is_splat) {
+#pragma unroll
+        for (int i = 0; i < kWidth; ++i) in[s][k][i] = *from;
+      } else {
+        in[s][k] = {};
+        if (count) in[s][k] = Elements::load(from);
+      }
     }
   }
-#pragma unroll
-  for (int i = 0; i < kWidth; ++i) {
-    std::array<Arithmetic<T>, Functor::kInputs> operands;
-#pragma unroll
-    for (int k = 0; k < Functor::kInputs; ++k) operands[k] = Arithmetic<T>(in[k][i]);
-    const auto results = Functor{}(operands);
-#pragma unroll
-    for (int k = 0; k < Functor::kOutputs; ++k) out[k][i] = T(results[k]);
-  }
+
+  T* to[Functor::kOutputs];
 #pragma unroll
   for (int k = 0; k < Functor::kOutputs; ++k) {
-    if (args.out[k]) out[k].store(static_cast<T*>(args.out[k]) + offsets[kFirstOutput + k]);
+    to[k] = static_cast<T*>(args.out[k]) + share.offsets[kFirstOutput + k];
+  }
+#pragma unroll
+  for (int s = 0; s < kCount; ++s) {
+    Elements out[Functor::kOutputs];
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) {
+      std::array<Arithmetic<T>, Functor::kInputs> operands;
+#pragma unroll
+      for (int k = 0; k < Functor::kInputs; ++k) operands[k] = Arithmetic<T>(in[s][k][i]);
+      const auto results = Functor{}(operands);
+#pragma unroll
+      for (int k = 0; k < Functor::kOutputs; ++k) out[k][i] = T(results[k]);
+    }
+#pragma unroll
+    for (int k = 0; k < Functor::kOutputs; ++k) {
+      if ((Functor::kOutputs == 1 || args.out[k]) && s < share.count) out[k].store(to[k]);
+      to[k] += layout.step(kFirstOutput + k, false);
+    }
   }
 }
 
-// How many leading points of the walk can be mapped as vectors of `width` elements.
-int64_t vectorisable(const ElementwiseArgs& args, int width, unsigned splats) {
-  const auto& walk = args.walk;
-  if (walk.rank() > 1 && walk.size(0) % width != 0) return 0;
+// Whether every run starts on a vector of `width` elements. A lone run may end in part of one.
+bool is_aligned(const ElementwiseArgs& args, int width, unsigned splats) {
+  const Arrays& walk = args.walk;
+  if (walk.size(0) < width || (walk.rank() > 1 && walk.size(0) % width != 0)) return false;
   for (int k = 0; k < kFirstOutput + ElementwiseArgs::kMaxOutputs; ++k) {
     const void* const array = k < kFirstOutput ? args.in[k] : args.out[k - kFirstOutput];
     if (!array || splats >> k & 1) continue;
-    if (widest_unit(array) < 16 || walk.stride(0)[k] != 1) return 0;
+    if (widest_unit(array) < 16) return false;
     for (int axis = 1; axis < walk.rank(); ++axis) {
-      if (walk.stride(axis)[k] % width != 0) return 0;
+      if (walk.stride(axis)[k] % width != 0) return false;
     }
   }
-  return walk.count() / width * width;
+  return true;
+}
+
+// The last `count` points of a lone run.
+template <class T>
+ElementwiseArgs tail(const ElementwiseArgs& args, int64_t count) {
+  const auto offsets = args.walk[args.walk.count() - count];
+  ElementwiseArgs rest{args.dtype, {}, {}, {}};
+  rest.walk.add_axis(count, args.walk.stride(0));
+  for (int k = 0; k < kFirstOutput; ++k) {
+    if (args.in[k]) rest.in[k] = static_cast<const T*>(args.in[k]) + offsets[k];
+  }
+  for (int k = 0; k < ElementwiseArgs::kMaxOutputs; ++k) {
+    if (args.out[k]) rest.out[k] = static_cast<T*>(args.out[k]) + offsets[kFirstOutput + k];
+  }
+  return rest;
 }
 
 struct Map {
@@ -68,20 +172,28 @@ struct Map {
 
   template <class T, class Functor>
   void operator()() const {
-    constexpr int kWidth = Vector<T>::kSize;
+    if (args.walk.count() == 0) return;
     unsigned splats = 0;
     for (int k = 0; Functor::kBroadcasts && k < Functor::kInputs; ++k) {
       splats |= (args.walk.stride(0)[k] == 0) << k;
     }
-    const int64_t body = vectorisable(args, kWidth, splats), rest = args.walk.count() - body;
-    if (body > 0) {
-      ElementwiseArgs vectors = args;
-      vectors.walk = args.walk.coarsened(kWidth);
-      launch(elementwise_kernel<T, Functor, kWidth>, {ceil_div(body / kWidth, kThreads), kThreads},
-             stream, vectors, 0, splats);
+    const auto map = [&]<class Layout>(const ElementwiseArgs& part, Layout layout) {
+      launch(elementwise_kernel<T, Functor, Layout>, {ceil_div(layout.threads, kThreads), kThreads},
+             stream, part, layout, splats);
+    };
+
+    constexpr int kWidth = Vectors<T>::kWidth;
+    if (!is_aligned(args, kWidth, splats)) {
+      return Combs::suit(args.walk.size(0)) ? map(args, Combs(args.walk))
+                                            : map(args, Slabs(args.walk));
     }
-    launch(elementwise_kernel<T, Functor, 1>, {ceil_div(rest, kThreads), kThreads}, stream, args,
-           body, 0);
+    ElementwiseArgs vectors = args;
+    vectors.walk = args.walk.coarsened(kWidth);
+    map(vectors, Vectors<T>{vectors.walk.count()});
+    if (const int64_t left = args.walk.count() % kWidth) {
+      const ElementwiseArgs rest = tail<T>(args, left);
+      map(rest, Slabs(rest.walk));
+    }
   }
 };
 

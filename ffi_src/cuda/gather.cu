@@ -1,10 +1,12 @@
-// Gather. Both kernels are bound by memory.
+// Gather. All three kernels are bound by memory.
 //
 //   direct  A thread moves a few units of the picks, each as wide as the lines allow. Rows are read
 //           in whole sectors. Single elements come through the L1 cache.
+//   comb    For long lines that are not aligned to 16 bytes. A thread keeps to one line.
 //   staged  For many single elements from one row of the table. Scattered reads take the cache a
 //           cycle for each line they touch, so a block first copies the row to shared memory.
 #include "common/gather.h"
+#include "cuda/comb.cuh"
 #include "cuda/staging.cuh"
 
 namespace jaxkern {
@@ -57,6 +59,18 @@ __global__ void __launch_bounds__(kThreads)
   for (int i = 0; i < kCount; ++i) {
     if (first + i * kThreads < size) static_cast<Unit*>(args.picks)[first + i * kThreads] = unit[i];
   }
+}
+
+template <class Unit>
+__global__ void __launch_bounds__(kThreads)
+    comb_kernel(const __grid_constant__ GatherArgs args, Divisor<uint64_t> threads, int64_t units,
+                Bits128 fill) {
+  const auto [line, thread] = threads.divide(int64_t{blockIdx.x} * kThreads + threadIdx.x);
+  if (line >= args.walk.count()) return;
+  const int64_t source = args.source(line);
+  const Unit* const from = source < 0 ? nullptr : static_cast<Unit*>(args.table) + source * units;
+  Comb(thread, units)
+      .copy(static_cast<Unit*>(args.picks) + line * units, from, fill_unit<Unit>(fill));
 }
 
 constexpr int kStagedPerThread = 16, kStagedPicks = kThreads * kStagedPerThread;
@@ -119,6 +133,14 @@ void gather_with(cudaStream_t stream, const GatherArgs& args, Bits128 fill) {
       }
     }
     const Divisor<uint64_t> units(line_bytes / unit);
+    if constexpr (sizeof(Unit) < 16) {
+      if (Comb::suits(units.value())) {
+        const Divisor<uint64_t> threads(Comb::threads_for(units.value()));
+        const int64_t blocks = ceil_div(args.walk.count() * threads.value(), kThreads);
+        return launch(comb_kernel<Unit>, {blocks, kThreads}, stream, args, threads, units.value(),
+                      fill);
+      }
+    }
     const int64_t blocks =
         ceil_div(args.walk.count() * units.value(), kThreads * kUnitsPerThread<Unit>);
     launch(direct_kernel<Unit, I>, {blocks, kThreads}, stream, args, units, fill);

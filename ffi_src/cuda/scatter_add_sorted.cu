@@ -10,6 +10,7 @@
 #include <cub/block/block_radix_sort.cuh>
 #include <cub/device/device_radix_sort.cuh>
 
+#include "cuda/comb.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/scatter_add.cuh"
 #include "cuda/vector.cuh"
@@ -31,7 +32,7 @@ struct Sorted {
   uint32_t* starts;
   int group_bits;
   int64_t width;
-  Divisor<uint64_t> vectors;    // in a line
+  Divisor<uint64_t> threads;    // for each line
   float* sums[kMaxLevels + 1];  // [level][i] covers sorted lines from i << level * kRadixBits on
 };
 
@@ -100,104 +101,128 @@ __global__ void start_kernel(const __grid_constant__ Sorted sorted, int64_t grou
   sorted.starts[group] = first_at_least(sorted.keys, 0, sorted.count, key);
 }
 
-template <class T, int kWidth>
-__device__ __forceinline__ Vector<T, kWidth> load_update(const Sorted& sorted, const T* updates,
-                                                         uint32_t i, int64_t column) {
+// A thread's columns of a line: one vector of them. Where lines are not aligned, it is a `Comb`.
+template <int kWidth>
+struct Adjacent {
+  static constexpr int kTeeth = kWidth;
+
+  static int64_t threads_for(int64_t width) { return width / kWidth; }
+
+  int64_t first;
+
+  Adjacent() = default;
+  __device__ __forceinline__ Adjacent(int64_t thread, int64_t) : first(thread * kWidth) {}
+
+  template <class U>
+  __device__ __forceinline__ Vector<U, kWidth> load(const U* line) const {
+    return Vector<U, kWidth>::load(line + first);
+  }
+
+  template <class U>
+  __device__ __forceinline__ void store(U* line, const Vector<U, kWidth>& values) const {
+    values.store(line + first);
+  }
+};
+
+template <class T, class Columns>
+__device__ __forceinline__ Vector<T, Columns::kTeeth> load_update(const Sorted& sorted,
+                                                                  const T* updates, uint32_t i,
+                                                                  Columns columns) {
   const uint32_t line = sorted.lines[i];
-  Vector<T, kWidth> update = {};
-  if (line != kNoLine) update = update.load(updates + line * sorted.width + column);
+  Vector<T, Columns::kTeeth> update = {};
+  if (line != kNoLine) update = columns.load(updates + line * sorted.width);
   return update;
 }
 
-// A thread's sum of kWidth columns.
-template <class T, int kWidth>
+// A thread's sum of its columns.
+template <class T, class Columns>
 struct Accumulator {
-  using Floats = Vector<float, kWidth>;
-
-  Floats total = {};
+  Columns columns;
+  Vector<float, Columns::kTeeth> total = {};
 
   template <class U>
-  __device__ __forceinline__ void add(const Vector<U, kWidth>& term) {
+  __device__ __forceinline__ void add(const Vector<U, Columns::kTeeth>& term) {
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) total[i] += float(term[i]);
+    for (int i = 0; i < Columns::kTeeth; ++i) total[i] += float(term[i]);
   }
 
   // Adds entries [begin, end) of a level, where level 0 is the sorted updates.
-  __device__ __forceinline__ void add(const Sorted& sorted, const T* updates, int64_t column,
-                                      int level, uint32_t begin, uint32_t end) {
+  __device__ __forceinline__ void add(const Sorted& sorted, const T* updates, int level,
+                                      uint32_t begin, uint32_t end) {
+    constexpr int kTogether = std::is_same_v<Columns, Comb> ? 1 : 2;  // as registers allow
     if (level == 0) {
-#pragma unroll 4
-      for (uint32_t i = begin; i < end; ++i)
-        add(load_update<T, kWidth>(sorted, updates, i, column));
+#pragma unroll(2 * kTogether)
+      for (uint32_t i = begin; i < end; ++i) add(load_update(sorted, updates, i, columns));
     } else {
-#pragma unroll 2
+#pragma unroll kTogether
       for (uint32_t i = begin; i < end; ++i)
-        add(Floats::load(sorted.sums[level] + i * sorted.width + column));
+        add(columns.load(sorted.sums[level] + i * sorted.width));
     }
   }
 
   // Adds sorted lines [begin, end): at each level, the ragged ends that the next does not cover.
-  __device__ __forceinline__ void add_run(const Sorted& sorted, const T* updates, int64_t column,
-                                          uint32_t begin, uint32_t end) {
+  __device__ __forceinline__ void add_run(const Sorted& sorted, const T* updates, uint32_t begin,
+                                          uint32_t end) {
 #pragma unroll 1
     for (int level = 0; begin < end; ++level) {
       const uint32_t first = ceil_div(uint64_t{begin}, kRadix), last = end / kRadix;
-      add(sorted, updates, column, level, begin, first < last ? first * kRadix : end);
-      if (first < last) add(sorted, updates, column, level, last * kRadix, end);
+      add(sorted, updates, level, begin, first < last ? first * kRadix : end);
+      if (first < last) add(sorted, updates, level, last * kRadix, end);
       begin = first, end = last;
     }
   }
 };
 
-template <class T, int kWidth>
+template <class T, class Columns>
 __global__ void __launch_bounds__(kThreads)
     level_kernel(const __grid_constant__ Sorted sorted, const T* updates, int level) {
-  const auto [entry, vector] = sorted.vectors.divide(global_thread());
+  const auto [entry, thread] = sorted.threads.divide(global_thread());
   const int bits = level * kRadixBits;
   if (entry >= sorted.count >> bits) return;
   if (sorted.keys[entry << bits] != sorted.keys[((entry + 1) << bits) - 1]) return;
-  Accumulator<T, kWidth> sum;
-  sum.add(sorted, updates, vector * kWidth, level - 1, entry * kRadix, (entry + 1) * kRadix);
-  sum.total.store(sorted.sums[level] + entry * sorted.width + vector * kWidth);
+  Accumulator<T, Columns> sum{Columns(thread, sorted.width)};
+  sum.add(sorted, updates, level - 1, entry * kRadix, (entry + 1) * kRadix);
+  sum.columns.store(sorted.sums[level] + entry * sorted.width, sum.total);
 }
 
-template <class T, int kWidth>
+template <class T, class Columns>
 __global__ void __launch_bounds__(kThreads, 4)
     table_kernel(const __grid_constant__ Sorted sorted, const T* updates, T* table) {
+  using Elements = Vector<T, Columns::kTeeth>;
   const int64_t first = int64_t{blockIdx.x} * (kThreads * kLinesPerThread) + threadIdx.x;
-  const int64_t size = sorted.table_lines * sorted.vectors.value();
+  const int64_t size = sorted.table_lines * sorted.threads.value();
 
   // Most runs have one line or none, so the first of each is fetched ahead.
-  uint32_t begin[kLinesPerThread], end[kLinesPerThread];
-  int64_t column[kLinesPerThread];
-  Vector<T, kWidth> head[kLinesPerThread] = {};
+  uint32_t line[kLinesPerThread], begin[kLinesPerThread], end[kLinesPerThread];
+  Columns columns[kLinesPerThread];
+  Elements head[kLinesPerThread] = {};
 #pragma unroll
   for (int i = 0; i < kLinesPerThread; ++i) {
-    const auto [line, vector] = sorted.vectors.divide(std::min(first + i * kThreads, size - 1));
-    column[i] = vector * kWidth;
-    begin[i] = sorted.starts[line >> sorted.group_bits],
-    end[i] = sorted.starts[(line >> sorted.group_bits) + 1];
+    const auto [number, thread] = sorted.threads.divide(std::min(first + i * kThreads, size - 1));
+    line[i] = number, columns[i] = Columns(thread, sorted.width);
+    begin[i] = sorted.starts[number >> sorted.group_bits];
+    end[i] = sorted.starts[(number >> sorted.group_bits) + 1];
     if (sorted.group_bits > 0) {
-      begin[i] = first_at_least(sorted.keys, begin[i], end[i], line);
-      end[i] = first_at_least(sorted.keys, begin[i], end[i], line + 1);
+      begin[i] = first_at_least(sorted.keys, begin[i], end[i], number);
+      end[i] = first_at_least(sorted.keys, begin[i], end[i], number + 1);
     }
   }
 #pragma unroll
   for (int i = 0; i < kLinesPerThread; ++i) {
-    if (begin[i] < end[i]) head[i] = load_update<T, kWidth>(sorted, updates, begin[i], column[i]);
+    if (begin[i] < end[i]) head[i] = load_update(sorted, updates, begin[i], columns[i]);
   }
 #pragma unroll
   for (int i = 0; i < kLinesPerThread; ++i) {
-    Accumulator<T, kWidth> sum;
+    Accumulator<T, Columns> sum{columns[i]};
     if (end[i] - begin[i] == 1) {
       sum.add(head[i]);
     } else {
-      sum.add_run(sorted, updates, column[i], begin[i], end[i]);
+      sum.add_run(sorted, updates, begin[i], end[i]);
     }
-    Vector<T, kWidth> rounded;
+    Elements rounded;
 #pragma unroll
-    for (int j = 0; j < kWidth; ++j) rounded[j] = T(sum.total[j]);
-    if (first + i * kThreads < size) rounded.store(table + (first + i * kThreads) * kWidth);
+    for (int j = 0; j < Columns::kTeeth; ++j) rounded[j] = T(sum.total[j]);
+    if (first + i * kThreads < size) columns[i].store(table + line[i] * sorted.width, rounded);
   }
 }
 
@@ -255,18 +280,19 @@ Sorted sort_lines(cudaStream_t stream, const GatherArgs& args, Arena& arena) {
   return sorted;
 }
 
-template <class T, int kWidth>
+template <class T, class Columns>
 void sum_lines(cudaStream_t stream, const GatherArgs& args, Sorted sorted, Arena& arena) {
-  const int64_t vectors = args.width / kWidth;
+  const int64_t threads = Columns::threads_for(args.width);
   const T* const updates = static_cast<const T*>(args.picks);
-  sorted.vectors = Divisor<uint64_t>(vectors);
+  sorted.threads = Divisor<uint64_t>(threads);
   for (int level = 1; int64_t{sorted.longest_run} >> level * kRadixBits; ++level) {
     const int64_t entries = sorted.count >> level * kRadixBits;
     sorted.sums[level] = arena.take<float>(entries * args.width);
-    launch(level_kernel<T, kWidth>, grid_for(entries * vectors), stream, sorted, updates, level);
+    launch(level_kernel<T, Columns>, grid_for(entries * threads), stream, sorted, updates, level);
   }
-  launch(table_kernel<T, kWidth>, grid_for(ceil_div(sorted.table_lines * vectors, kLinesPerThread)),
-         stream, sorted, updates, static_cast<T*>(args.table));
+  launch(table_kernel<T, Columns>,
+         grid_for(ceil_div(sorted.table_lines * threads, kLinesPerThread)), stream, sorted, updates,
+         static_cast<T*>(args.table));
 }
 
 }  // namespace
@@ -276,7 +302,10 @@ void scatter_add_by_sorting(Executor stream, const GatherArgs& args, Workspace w
     Arena arena(workspace);
     const Sorted sorted = sort_lines(stream, args, arena);
     const bool aligned = widest_unit(args.table, args.picks, args.width * sizeof(T)) == 16;
-    (aligned ? sum_lines<T, Vector<T>::kSize> : sum_lines<T, 1>)(stream, args, sorted, arena);
+    const auto sum = aligned                   ? sum_lines<T, Adjacent<Vector<T>::kSize>>
+                     : Comb::suits(args.width) ? sum_lines<T, Comb>
+                                               : sum_lines<T, Adjacent<1>>;
+    sum(stream, args, sorted, arena);
   });
 }
 

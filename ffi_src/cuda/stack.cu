@@ -1,13 +1,15 @@
-// Stacking and unstacking, up to 256 parts in a launch. All three kernels are bound by memory.
+// Stacking and unstacking, up to 256 parts in a launch. All four kernels are bound by memory.
 //
-//   move        Parts of one type, in runs that fill whole sectors. A block takes a piece of one
-//   part. interleave  Parts of one type, in short runs. A block takes a piece of every part through
+//   move        Parts of one type, in runs that fill whole sectors. A block takes a piece of a
+//   part. comb        The same for long runs that are not aligned to 4 bytes. A thread keeps to one
+//   run. interleave  Parts of one type, in short runs. A block takes a piece of every part through
 //               shared memory, so that both sides move 16 bytes for each thread.
 //   convert     As `move`, an element at a time, converting and accumulating.
 #include <algorithm>
 
 #include "common/divisor.h"
 #include "common/stack.h"
+#include "cuda/comb.cuh"
 #include "cuda/staging.cuh"
 #include "cuda/vector.cuh"
 
@@ -69,6 +71,19 @@ __global__ void __launch_bounds__(kThreads) move_kernel(const __grid_constant__ 
   share.for_each(batch, [&](int i, int64_t index, int64_t place) {
     (kStacking ? stack[place] : part[index]) = units[i];
   });
+}
+
+template <bool kStacking, class Unit>
+__global__ void __launch_bounds__(kThreads)
+    comb_kernel(const __grid_constant__ Batch batch, Divisor<uint64_t> threads) {
+  const Share<1> share(batch);
+  const auto [line, thread] = threads.divide(share.first);
+  const int64_t run = batch.run.value();
+  Unit* const part = static_cast<Unit*>(batch.data[share.slot]);
+  if (line * run >= batch.size || (!kStacking && !part)) return;
+  Unit* const loose = part ? part + line * run : nullptr;
+  Unit* const stacked = static_cast<Unit*>(batch.stack) + line * batch.line + share.slot * run;
+  Comb(thread, run).copy(kStacking ? stacked : loose, kStacking ? loose : stacked, Unit{});
 }
 
 constexpr int kConversionsPerThread = 4;
@@ -174,12 +189,14 @@ Batch make_batch(const StackArgs& args, int64_t first, int unit) {
   return batch;
 }
 
-void launch_batches(cudaStream_t stream, const StackArgs& args, void (*kernel)(Batch), int unit,
-                    int per_thread) {
+// `threads` is the number that each part takes.
+template <class... Extras>
+void launch_batches(cudaStream_t stream, const StackArgs& args, void (*kernel)(Batch, Extras...),
+                    int unit, int64_t threads, Extras... extras) {
   for (int64_t first = 0; first < args.rows.length; first += kMaxParts) {
     const Batch batch = make_batch(args, first, unit);
-    const int64_t pieces = ceil_div(batch.size, kThreads * per_thread);
-    launch(kernel, {pieces * batch.parts.value(), kThreads}, stream, batch);
+    launch(kernel, {ceil_div(threads, kThreads) * batch.parts.value(), kThreads}, stream, batch,
+           extras...);
   }
 }
 
@@ -205,7 +222,7 @@ void restack(cudaStream_t stream, const StackArgs& args) {
     return dispatch_named(args.dtype, [&]<class T>() {
       if constexpr (kStacking || kUnstacks<T>) {
         launch_batches(stream, args, convert_kernel<kStacking, T>, sizeof(T),
-                       kConversionsPerThread);
+                       ceil_div(args.rows.outer * args.rows.inner, kConversionsPerThread));
       }
     });
   }
@@ -219,11 +236,18 @@ void restack(cudaStream_t stream, const StackArgs& args) {
         args.rows.length <= kMaxParts && args.rows.length * run_bytes / sizeof(Unit) <= 1024;
     if (run_bytes < kShortRunBytes && fits &&
         widest_unit(alignment, args.rows.outer * run_bytes) == 16) {
-      interleave<kStacking, Unit>(stream, args);
-    } else {
-      launch_batches(stream, args, move_kernel<kStacking, Unit>, sizeof(Unit),
-                     kUnitsPerThread<Unit>);
+      return interleave<kStacking, Unit>(stream, args);
     }
+    const int64_t run = run_bytes / sizeof(Unit);
+    if constexpr (sizeof(Unit) < 4) {
+      if (Comb::suits(run)) {
+        const Divisor<uint64_t> threads(Comb::threads_for(run));
+        return launch_batches(stream, args, comb_kernel<kStacking, Unit>, sizeof(Unit),
+                              args.rows.outer * threads.value(), threads);
+      }
+    }
+    launch_batches(stream, args, move_kernel<kStacking, Unit>, sizeof(Unit),
+                   ceil_div(args.rows.outer * run, kUnitsPerThread<Unit>));
   });
 }
 

@@ -24,7 +24,7 @@ struct BlockRank {
 // Calls `copy(offset in the signal, offset in shared memory, Unit{})` for this thread's share of
 // the patch, where Unit is uint4 or T. The block must have a thread for each element of a line, and
 // at least 16, unless the lines are contiguous.
-template <class T, class Copy>
+template <int kElementsTogether, class T, class Copy>
 __device__ __forceinline__ void for_each_unit(const T* signal, Patch patch, BlockRank rank,
                                               Copy copy) {
   constexpr int kVector = sizeof(uint4) / sizeof(T);
@@ -45,7 +45,8 @@ __device__ __forceinline__ void for_each_unit(const T* signal, Patch patch, Bloc
     const int column = (rank.thread - line * across) * kSize;
     if (line >= lines || column >= patch.width) return;
     int64_t at = patch.offset + line * patch.stride + column;
-#pragma unroll 1
+    constexpr int kTogether = kSize == 1 ? kElementsTogether : 1;
+#pragma unroll kTogether
     for (int i = line * patch.pitch + column; i < patch.height * patch.pitch;
          i += lines * patch.pitch, at += lines * patch.stride) {
       copy(at, i, unit);
@@ -69,13 +70,15 @@ __device__ __forceinline__ void for_each_unit(const T* signal, Patch patch, Bloc
 // Starts the copy. `wait_for_staging` finishes it.
 template <class T>
 __device__ __forceinline__ void stage_in(T* shared, const T* signal, Patch patch, BlockRank rank) {
-  for_each_unit(signal, patch, rank, [&]<class Unit>(int64_t from, int to, Unit) {
-    if constexpr (sizeof(Unit) >= 4) {
-      __pipeline_memcpy_async(shared + to, signal + from, sizeof(Unit));
-    } else {
-      shared[to] = signal[from];
-    }
-  });
+  // Two bytes cannot be copied asynchronously, so several such loads must start together.
+  for_each_unit<sizeof(T) < 4 ? 8 : 1>(
+      signal, patch, rank, [&]<class Unit>(int64_t from, int to, Unit) {
+        if constexpr (sizeof(Unit) >= 4) {
+          __pipeline_memcpy_async(shared + to, signal + from, sizeof(Unit));
+        } else {
+          shared[to] = signal[from];
+        }
+      });
 }
 
 __device__ __forceinline__ void wait_for_staging() {
@@ -86,7 +89,7 @@ __device__ __forceinline__ void wait_for_staging() {
 
 template <class T>
 __device__ __forceinline__ void stage_out(T* signal, const T* shared, Patch patch, BlockRank rank) {
-  for_each_unit(signal, patch, rank, [&]<class Unit>(int64_t to, int from, Unit) {
+  for_each_unit<1>(signal, patch, rank, [&]<class Unit>(int64_t to, int from, Unit) {
     *reinterpret_cast<Unit*>(signal + to) = *reinterpret_cast<const Unit*>(shared + from);
   });
 }

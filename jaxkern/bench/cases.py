@@ -84,7 +84,9 @@ def _glu(
 ) -> Case:
     x = Input((rows, 2 * width), dtype)
     halves = {"forward": 3, "gradient": 5, "forward + gradient": 8}[mode]
-    return Case(f"{op.__name__}, [{rows}, 2 × {width}]", op, [x], mode, halves * x.bytes / 2)
+    plain = partial(products.plain_glu, activation="gelu_erf" if op is jaxkern.geglu else "silu")
+    label = f"{op.__name__}, [{rows}, 2 × {width}]"
+    return Case(label, op, [x], mode, halves * x.bytes / 2, baseline=plain)
 
 
 def _glu_table(rows: int, width: int) -> Iterator[Case]:
@@ -166,6 +168,27 @@ def _last_token_table(shape: tuple[int, ...]) -> Iterator[Case]:
     return (_last_token(shape, dtype, mode) for mode, dtype in product(SEPARATE, DTYPES))
 
 
+def _misaligned_table(rows: int) -> Iterator[Case]:
+    """Each op in bfloat16, on rows that start on multiples of 4 bytes, and of 2."""
+    half = jnp.bfloat16
+    for width, mode in product((1710, 1365), SEPARATE):
+        x, row = Input((rows, width), half), Input((width,), half)
+        signal = (rows // 1000, width // 5, 5000)  # 342 and 273 channels
+        cases = [
+            ("glu", _glu(rows, width, half, mode)),
+            ("glu", _glu(5 * rows, width // 5, half, mode)),
+            ("stack", _stack(4, x.shape, 1, half, mode)),
+            ("gather", _take((8, rows // 2, width), (8, rows // 4, 1), half, mode)),
+            ("snake", _snake(*signal, -1, half, mode, jaxkern.snake)),
+            ("snake", _snake(rows // 100, 96, width, -2, half, mode, jaxkern.snake)),
+            ("anti_alias_snake", _snake(*signal, -1, half, mode)),
+        ]
+        if mode == "forward":
+            label = f"{list(x.shape)} + {list(row.shape)}"
+            cases.append(("add", Case(label, jaxkern.add, [x, row], mode, 2 * x.bytes)))
+        yield from (replace(case, label=f"{op}: {case.label}") for op, case in cases)
+
+
 def _scaling_table(unit: int) -> Iterator[Case]:
     """Each op at one size and at ten times that size."""
     f32, mode = jnp.float32, TRAINING[1]
@@ -231,6 +254,7 @@ SUITES = {
     "linear_glu": _products(products.gated, jnp.bfloat16, products.gated_table),
     "matmul_shared": _products(products.shared, jnp.float32, products.shared_table),
     "layers": Suite(None, layers.table, lambda: layers.table()[:1]),
+    "misaligned": Suite(None, partial(_misaligned_table, 20000), partial(_misaligned_table, 1000)),
     "scaling": Suite(None, partial(_scaling_table, 16), partial(_scaling_table, 2)),
     "bigvgan": Suite(
         None,

@@ -15,9 +15,15 @@ from jax.typing import DTypeLike
 
 import jaxkern
 from jaxkern.bench.case import TRAINING, Case, Input, Mode
-from jaxkern.ops.activations import ACTIVATIONS
+from jaxkern.ops.activations import JAX_ACTIVATIONS
 
 Shape = tuple[int, int, int]
+
+
+def plain_glu(x: Array, activation: str) -> Array:
+    """Our formula, without its guard against overflow in the slope."""
+    value, gate = (half.astype(jnp.float32) for half in jnp.split(x, 2, -1))
+    return (value * JAX_ACTIVATIONS[activation](gate)).astype(x.dtype)
 
 
 def bare(shape: Shape, dtype: DTypeLike, mode: Mode, precision: str | None = None) -> Case:
@@ -45,7 +51,7 @@ def biased(
 
     def baseline(a: Array, b: Array, bias: Array) -> Array:
         z = jnp.matmul(a, b, precision=precision) + bias
-        return ACTIVATIONS[activation](z.astype(jnp.float32)).astype(dtype) if activation else z
+        return JAX_ACTIVATIONS[activation](z.astype(jnp.float32)).astype(dtype) if activation else z
 
     case = bare(shape, dtype, mode, precision)
     return replace(
@@ -66,7 +72,7 @@ def gated(shape: Shape, dtype: DTypeLike, mode: Mode, activation: str = "silu") 
         bare((m, k, 2 * n), dtype, mode),
         label=f"({m}, {k}, 2 × {n}), {activation}",
         function=partial(jaxkern.linear_glu, activation=activation),
-        baseline=lambda x, w: jaxkern.glu(x @ w, activation=activation, implementation="xla"),
+        baseline=lambda x, w: plain_glu(x @ w, activation),
     )
 
 
