@@ -10,13 +10,14 @@ option(JAXKERN_SANITIZE "Build the CPU library with ASan and UBSan")
 
 find_package(Python REQUIRED COMPONENTS Interpreter)
 
-# Sets `variable` to where `path` lies among the build environment's Python packages.
+# Sets `variable` to where `path` lies among the build environment's Python packages. Unless
+# OPTIONAL follows, it must be there.
 function(find_in_python variable path)
   execute_process(
     COMMAND "${Python_EXECUTABLE}" -c
       "import os, sys; print(next(filter(os.path.exists, (f'{p}/${path}' for p in sys.path if p)), ''))"
     OUTPUT_VARIABLE found OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
-  if(NOT found)
+  if(NOT found AND NOT "OPTIONAL" IN_LIST ARGN)
     message(FATAL_ERROR "No installed Python package provides ${path}. Build with `pip install .`, "
                         "which fetches it, or set JAXKERN_CUDA=OFF if that is a CUDA file.")
   endif()
@@ -52,27 +53,24 @@ if(JAXKERN_SANITIZE)
   target_link_options(jaxkern_cpu PRIVATE ${sanitizers})
 endif()
 
-if(JAXKERN_CUDA STREQUAL "AUTO")
-  string(COMPARE EQUAL "${CMAKE_SYSTEM_NAME}" Linux JAXKERN_CUDA)
-endif()
-if(NOT JAXKERN_CUDA)
+if(NOT JAXKERN_CUDA OR (JAXKERN_CUDA STREQUAL "AUTO" AND NOT CMAKE_SYSTEM_NAME STREQUAL "Linux"))
   return()
 endif()
 
-# The machine's own nvcc is likelier to match its driver than the one from PyPI.
-if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
-  find_program(nvcc nvcc NO_CACHE NO_DEFAULT_PATH PATHS ENV PATH)
-  if(nvcc)
-    execute_process(COMMAND "${nvcc}" --version OUTPUT_VARIABLE banner)
-    string(REGEX MATCH "release ([0-9.]+)" _ "${banner}")
-  endif()
-  if(NOT nvcc OR NOT CMAKE_MATCH_1 VERSION_GREATER_EQUAL 12.4)
-    find_in_python(toolkit nvidia/cu13/bin/nvcc)
-    set(nvcc "${toolkit}")
-    cmake_path(SET toolkit_lib NORMALIZE "${toolkit}/../../lib")
-    set(CMAKE_CUDA_FLAGS_INIT "-L\"${toolkit_lib}\"")
-  endif()
-  set(CMAKE_CUDA_COMPILER "${nvcc}")
+include(find_nvcc.cmake)
+find_nvcc(nvcc why_not)
+if(NOT nvcc AND JAXKERN_CUDA STREQUAL "AUTO")
+  # pip hides this warning, so the loader repeats the reason to whoever asks for a CUDA kernel.
+  message(WARNING "Building for the CPU alone, because ${why_not}")
+  file(WRITE "${CMAKE_BINARY_DIR}/cuda_build_failure.txt" "${why_not}\n")
+  install(FILES "${CMAKE_BINARY_DIR}/cuda_build_failure.txt" DESTINATION jaxkern)
+  return()
+elseif(NOT nvcc)
+  message(FATAL_ERROR "JAXKERN_CUDA is ON, but ${why_not}")
+endif()
+set(CMAKE_CUDA_COMPILER "${nvcc}")
+if(nvcc MATCHES "^(.*/nvidia/cu13)/bin/nvcc$")  # PyPI's nvcc does not find its own libraries
+  set(CMAKE_CUDA_FLAGS_INIT "-L\"${CMAKE_MATCH_1}/lib\"")
 endif()
 set(CMAKE_CUDA_ARCHITECTURES ${JAXKERN_CUDA_ARCHITECTURES})
 enable_language(CUDA)
