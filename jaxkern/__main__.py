@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
+import jax
 from rich.console import Console
 from rich.progress import Progress
 
@@ -21,13 +22,16 @@ from jaxkern.bench.timer import on_gpu
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parse(argv)
     console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 140)
+    if problem := _why_no_backend():
+        print(f"jaxkern: {problem}", file=sys.stderr)
+        return 1
     environment = report.environment()
     for key, value in environment.items():
         console.print(f"{key + ':':14}{value}", soft_wrap=True)
 
     library = LIBRARIES["cuda" if on_gpu() else "cpu"]
-    if not library.kernels:
-        print(f"jaxkern: no kernels for this device: {library.status}", file=sys.stderr)
+    if obstacle := library.obstacle(jax.local_devices() if on_gpu() else []):
+        print(f"jaxkern: no kernels for this device: {obstacle}", file=sys.stderr)
         return 1
 
     if options.command == "bench":
@@ -47,6 +51,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
         console.print(report.check_table(results))
     return 0 if all(result.correct for result in results) else 1
+
+
+def _why_no_backend() -> str | None:
+    try:
+        jax.devices()
+    except (AssertionError, RuntimeError) as error:  # JAX asserts if it has no plugin to try
+        platforms = os.environ.get("JAX_PLATFORMS")
+        setting = f" with JAX_PLATFORMS={platforms}" if platforms else ""
+        cause = " ".join(str(error).split()) or "it found no such device, or no plugin for it"
+        return f"JAX cannot start{setting}: {cause}"
+    return None
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:

@@ -10,9 +10,6 @@ import pytest
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share the GPU
 jax.config.update("jax_num_cpu_devices", 4)
-# Compiling is most of the suite's time.
-jax.config.update("jax_disable_most_optimizations", True)
-os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false")
 
 # Each example compiles, so there are few. JAXKERN_TEST_EXAMPLES asks for more, and for fresh ones.
 EXAMPLES = int(os.environ.get("JAXKERN_TEST_EXAMPLES", 0))
@@ -28,6 +25,9 @@ hypothesis.settings.load_profile("jaxkern")
 
 
 def pytest_runtest_setup(item):
+    # Compiling is most of the suite's time on a CPU. But optimisations can expose faults of ours.
+    is_default = jax.default_backend() == "gpu" or item.get_closest_marker("default_flags")
+    jax.config.update("jax_disable_most_optimizations", not is_default)
     needs_gpu = item.get_closest_marker("gpu") or item.get_closest_marker("huge")
     if needs_gpu and jax.default_backend() != "gpu":
         pytest.skip("needs a CUDA GPU, and JAX found none")

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jaxkern
@@ -186,6 +188,7 @@ ROWS = [
         [Operand((BATCH, 3, 2)), Operand((BATCH,), high=4)],
     ),
     product("matmul_batched", jaxkern.matmul, [Operand((BATCH, 2, 3)), Operand((BATCH, 3, 2))]),
+    product("matmul_biased", taking("bias", op=jaxkern.matmul), [MATRIX, WEIGHTS, BIAS]),
     product(
         "matmul_sigmoid",
         lambda a, b, bias, **kw: jaxkern.matmul_sigmoid(a, b, bias=bias, **kw),
@@ -207,3 +210,43 @@ ROWS = [
         cotangent=["glu_cotangent"],
     ),
 ]
+
+
+def snake(x, alpha, beta):
+    return x + jnp.sin(alpha * x) ** 2 / (beta + 1e-9)
+
+
+def halves(x, activation, axis=-1, order=1):
+    value, gate = jnp.split(x, 2, axis)[::order]
+    return value * activation(gate)
+
+
+dot = partial(jnp.matmul, precision="highest")
+gelu = partial(jax.nn.gelu, approximate=False)
+
+# For each row: what a user would write in its place, and the sets of operands that it is linear in.
+# Plain JAX has no short form of the anti-aliased Snake, whose types should be the plain Snake's.
+PLAIN = {
+    "snake": (snake, []),
+    "geglu": (partial(halves, activation=gelu), []),
+    "swiglu_inner_axis": (partial(halves, activation=jax.nn.silu, axis=1, order=-1), []),
+    "glu_two_arrays": (lambda x, g: x * jax.nn.sigmoid(g), [[0]]),
+    "add": (jnp.add, [[0], [0, 1]]),
+    "add_broadcast": (jnp.add, [[1], [0, 1]]),
+    "stack": (lambda *parts: jnp.stack(parts, 1), [[1], [0, 1]]),
+    "stack_accumulate": (lambda x, y, out: out + jnp.stack([x, y], -1), [[2], [0, 1, 2]]),
+    "gather": (partial(jnp.take_along_axis, axis=1), [[0]]),
+    "take_rows": (partial(jnp.take_along_axis, axis=1), [[0]]),
+    "last_token": (
+        lambda x, n: jnp.take_along_axis(
+            x, jnp.where(n > 0, n - 1, 3)[:, None, None], 1, fill_value=0
+        )[:, 0],
+        [[0]],
+    ),
+    "matmul_batched": (dot, [[0], [1]]),
+    "matmul_biased": (lambda a, b, bias: dot(a, b) + bias, [[0], [1], [2], [0, 2], [1, 2]]),
+    "matmul_sigmoid": (lambda a, b, bias: jax.nn.sigmoid(dot(a, b) + bias), []),
+    "matmul_shared": (dot, [[0], [1]]),
+    "linear_glu": (lambda x, w, bias: halves(dot(x, w) + bias, jax.nn.silu), []),
+    "linear_glu_two_weights": (lambda x, w, g: dot(x, w) * gelu(dot(x, g)), [[1]]),
+}

@@ -15,6 +15,7 @@ from jaxkern._core.library import LIBRARIES
 
 FLOATS = ["float32", "bfloat16", "float16"]
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+NARROW_DTYPES = [name for name in dir(jnp) if re.fullmatch(r"float[48]_\w+|u?int[24]", name)]
 IMPLEMENTATIONS = ["ffi", "xla"]
 PLATFORM = "cuda" if jax.default_backend() == "gpu" else "cpu"
 ROOT = Path(__file__).parent.parent
@@ -37,7 +38,7 @@ needs_cuda_build = pytest.mark.skipif(not LIBRARIES["cuda"].kernels, reason="a C
 
 def is_hopper():
     capability = getattr(jax.devices()[0], "compute_capability", None)
-    return capability == "9.0" and "90a" in LIBRARIES["cuda"].status
+    return capability == "9.0" and LIBRARIES["cuda"].has_sm90
 
 
 def normal(rng, shape, dtype="float32", scale=1.0):

@@ -81,17 +81,20 @@ def test_the_gradient_of_a_broadcast_operand_sums_in_float32(implementation):
     assert pull(ones)[0] == 4096
 
 
+@pytest.mark.default_flags
 @pytest.mark.parametrize("donated", [0, 1])
 def test_a_donated_operand_is_reused(rng, donated):
     assert_reuses_donated(kernel, [normal(rng, (100, 50)) for _ in range(2)], donated)
 
 
+@pytest.mark.default_flags
 def test_a_donated_operand_that_is_read_again_survives(rng):
     x, y = normal(rng, (100, 50)), normal(rng, (100, 50))
     result = jax.jit(lambda x, y: kernel(kernel(x, y), x), donate_argnums=0)(jnp.array(x), y)
     assert_same_bits(result, x + y + x)
 
 
+@pytest.mark.default_flags
 def test_a_kept_operand_is_not_copied(rng):
     x = normal(rng, (100, 50))
     assert not re.search(r" copy\(", jax.jit(kernel).lower(x, x).compile().as_text())

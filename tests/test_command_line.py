@@ -63,3 +63,12 @@ def test_bench_bigvgan_prints_the_real_time_factor(monkeypatch, capsys):
     use_cases(monkeypatch, vocoder.generator(config, 1, 16, "float32", "forward"), op="bigvgan")
     assert main(["bench", "bigvgan"]) == 0
     assert "× real time" in capsys.readouterr().out
+
+
+def test_a_platform_that_cannot_start_is_one_line():
+    process = run_python("-m", "jaxkern", JAX_PLATFORMS="cuda", CUDA_VISIBLE_DEVICES="")
+    assert process.returncode == 1
+    assert process.stderr.splitlines()[-1].startswith(
+        "jaxkern: JAX cannot start with JAX_PLATFORMS"
+    )
+    assert "AssertionError" not in process.stderr

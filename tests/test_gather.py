@@ -12,6 +12,7 @@ from jaxkern import gather, last_token, take_along_axis
 from support import (
     FLOATS,
     INTEGERS,
+    NARROW_DTYPES,
     assert_close,
     assert_same_bits,
     derivatives,
@@ -303,3 +304,32 @@ def test_last_token_runs_the_gather_kernel():
 def test_last_token_s_bad_arguments(options, error, message):
     with pytest.raises(error, match=message):
         last_token(np.ones((2, 3, 4)), **options)
+
+
+@pytest.mark.parametrize("dtype", NARROW_DTYPES)
+def test_every_narrow_dtype(dtype):
+    x, indices = np.float32([1, 0.5, 1.5]).astype(dtype), np.int32([2, -3, 1])
+    implementation = "ffi" if dtype.startswith("float8") else None
+    assert_same_bits(gather(x, indices, 0, implementation=implementation), x[indices])
+
+
+def test_the_default_axis_is_the_last(rng):
+    x, indices = normal(rng, (3, 5)), rng.integers(5, size=(3, 2))
+    assert_same_bits(take_along_axis(x, indices), np.take_along_axis(x, indices, -1))
+
+
+@implementations
+@pytest.mark.parametrize("axis", [0, 1])
+def test_clipping_into_an_empty_result(implementation, axis):
+    x, indices = np.ones((0, 0), np.float32), np.zeros((1, 1), np.int32)
+    picks = take_along_axis(x, indices, axis, mode="clip", implementation=implementation)
+    assert picks.shape == np.take_along_axis(x, indices, axis).shape
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "bfloat16", "float32"])
+@pytest.mark.parametrize("width", [129, 130, 1365, 1710])
+def test_long_rows_that_are_not_aligned(rng, dtype, width):
+    x, indices = random_array(rng, (2, 9, width), dtype), rng.integers(10, size=(2, 7, 1))
+    picks = take_along_axis(x, indices, 1, fill_value=3, implementation="ffi")
+    padded = np.concatenate([x, np.full_like(x[:, :1], 3)], 1)
+    assert_same_bits(picks, np.take_along_axis(padded, indices, 1))

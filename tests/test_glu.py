@@ -157,3 +157,31 @@ def test_empty_input(implementation, shape):
 def test_bad_arguments(options, error, message):
     with pytest.raises(error, match=message):
         glu(**{"x": np.ones((2, 4)), **options})
+
+
+@implementations
+@pytest.mark.parametrize("activation", reference.ACTIVATIONS)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_derivatives_are_finite_wherever_the_value_is(implementation, activation, dtype):
+    gate = jnp.array([-3e38, -1e20, -1e13, -2e3, 2e3, 1e13, 1e20, 1e38], dtype)
+
+    def f(gate):
+        value = jnp.full_like(gate, 2)
+        return glu(value, gate=gate, activation=activation, implementation=implementation)
+
+    slope = (gate > 0) * (0 if activation == "sigmoid" else 2.0)
+    _, tangent, (gradient,) = derivatives(f, [gate], [jnp.ones_like(gate)], jnp.ones_like(gate))
+    np.testing.assert_array_equal([tangent, gradient], [slope, slope])
+    curvature = jax.grad(lambda gate: jax.grad(lambda g: f(g).sum())(gate).sum())(gate)
+    np.testing.assert_array_equal(curvature, 0)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("shape", [(3, 1710), (9, 1365), (8300, 6), (9001, 3)], ids=str)
+def test_misaligned_halves_in_every_slab(rng, dtype, shape):
+    x, dx = (normal(rng, (shape[0], 2 * shape[1]), dtype) for _ in range(2))
+    seeds = [dx], normal(rng, shape, dtype)
+    assert_close(
+        derivatives(partial(geglu, implementation="ffi"), [x], *seeds),
+        reference.derivatives(partial(reference.glu, activation="gelu_erf"), [x], *seeds),
+    )

@@ -3,7 +3,7 @@
 import shutil
 import subprocess
 import sys
-from functools import partial
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -11,7 +11,7 @@ import pytest
 
 import jaxkern
 from jaxkern._core import library, primitive
-from support import ROOT, kernels_in, lower_for, needs_cuda_build, run_python
+from support import ROOT, is_hopper, kernels_in, lower_for, needs_cuda_build, run_python
 
 X, ALPHA = np.linspace(-1, 1, 12, dtype=np.float32).reshape(6, 2), np.float32([1, 2])
 
@@ -124,24 +124,70 @@ def test_the_baseline_instruction_set():
 
 
 OLD_DRIVER = 'extern "C" int cuDriverGetVersion(int* version) { return *version = 11000, 0; }'
-ASK_THE_DEVICE = """
-#include <cstdio>
-#include "cuda/launch.cuh"
-int main() try {
-  return jaxkern::device_attribute(cudaDevAttrMultiProcessorCount);
-} catch (const std::exception& error) {
-  puts(error.what());
+
+
+def compile_library(source, output):
+    includes = [f"-I{ROOT / 'ffi_src'}", f"-I{jax.ffi.include_dir()}"]
+    subprocess.run(
+        ["g++", "-std=c++20", "-shared", "-fPIC", *includes, source, "-o", output], check=True
+    )
+
+
+def test_a_gpu_that_cannot_run_the_kernels_gets_the_formula(monkeypatch):
+    """The kernels' own probe gives the obstacle, as the next test shows."""
+    support = library.Support("no kernel image is available")
+    cuda = library.Library("CUDA", frozenset(["add"]), probe=lambda _: support)
+    monkeypatch.setitem(library.LIBRARIES, "cuda", cuda)
+    monkeypatch.setattr(primitive, "local_gpus", lambda _: [SimpleNamespace(local_hardware_id=0)])
+    primitive._warn_once.cache_clear()
+    with pytest.warns(RuntimeWarning, match="falls back to plain JAX.*no kernel image") as caught:
+        assert not kernels_in(lower_for("cuda", lambda x: jaxkern.add(jaxkern.add(x, x), 1), X))
+    assert len(caught) == 1
+    with pytest.raises(NotImplementedError, match="no kernel image"):
+        lower_for("cuda", lambda x: jaxkern.add(x, x, implementation="ffi"), X)
+
+
+@needs_cuda_build
+def test_an_old_driver_is_an_obstacle_that_names_the_fix(tmp_path):
+    (tmp_path / "driver.cc").write_text(OLD_DRIVER)
+    compile_library(tmp_path / "driver.cc", tmp_path / "libcuda.so.1")
+    code = "from jaxkern._core.library import LIBRARIES; print(LIBRARIES['cuda'].probe(0))"
+    process = run_python("-c", code, LD_LIBRARY_PATH=str(tmp_path), JAX_PLATFORMS="cpu")
+    assert "too new for this NVIDIA driver. Update the driver, or reinstall" in process.stdout
+
+
+@pytest.mark.gpu
+def test_this_gpu_has_no_obstacle():
+    assert library.LIBRARIES["cuda"].obstacle(jax.local_devices()) is None
+    assert library.LIBRARIES["cuda"].runs_sm90(jax.local_devices()) == is_hopper()
+
+
+# Its handler and its manifest tell a version that XLA has dropped, as a later XLA will drop ours.
+OUTDATED_LIBRARY = """
+#include "bindings/manifest.h"
+#include "xla/ffi/api/c_api.h"
+XLA_FFI_Error* handler(XLA_FFI_CallFrame* frame) {
+  auto* const extension = reinterpret_cast<XLA_FFI_Metadata_Extension*>(frame->extension_start);
+  *extension->metadata = {XLA_FFI_Metadata_STRUCT_SIZE, {XLA_FFI_Api_Version_STRUCT_SIZE}};
+  return nullptr;
 }
+const jaxkern::TargetEntry kAdd{"add", handler};
+extern "C" void jaxkern_manifest(jaxkern::Manifest* manifest) { *manifest = {0, 0, "", 1, &kAdd}; }
 """
 
 
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc on the PATH")
-def test_an_old_driver_is_an_error_that_names_the_fix(tmp_path):
-    """Handlers turn such an exception into an error of that one call."""
-    (tmp_path / "driver.cc").write_text(OLD_DRIVER)
-    (tmp_path / "main.cu").write_text(ASK_THE_DEVICE)
-    run = partial(subprocess.run, cwd=tmp_path, check=True, capture_output=True, text=True)
-    run(["g++", "-shared", "-fPIC", "driver.cc", "-o", "libcuda.so.1"])
-    run(["nvcc", "-std=c++20", f"-I{ROOT / 'ffi_src'}", '-DJAXKERN_CUDA="CUDA"', "main.cu"])
-    output = run(["./a.out"], env={"LD_LIBRARY_PATH": str(tmp_path)}).stdout
-    assert "too new for this NVIDIA driver. Update the driver, or reinstall" in output
+def test_a_jax_that_refuses_our_ffi_version_keeps_working(tmp_path):
+    package = shutil.copytree(ROOT / "jaxkern", tmp_path / "jaxkern")
+    (tmp_path / "outdated.cc").write_text(OUTDATED_LIBRARY)
+    compile_library(tmp_path / "outdated.cc", package / "libjaxkern_cpu.so")
+    code = "import jaxkern; print(jaxkern.add(1, 2), jaxkern.glu(1, gate=0))"
+    process = run_python("-c", code, cwd=tmp_path, JAX_PLATFORMS="cpu")
+    assert process.stdout == "3 0.5\n", process.stderr
+    assert process.stderr.count("which refuses it; upgrade jaxkern") == 1
+
+
+def test_a_build_whose_cuda_compiler_failed_says_why(monkeypatch, tmp_path):
+    (tmp_path / "libjaxkern_cpu.so").touch()
+    (tmp_path / "cuda_build_failure.txt").write_text("no CUDA compiler worked")
+    monkeypatch.setattr(library, "_find", lambda name: next(tmp_path.glob(name), None))
+    assert "CPU-only build, because no CUDA compiler worked" in library._load("cuda").status

@@ -331,7 +331,7 @@ def test_a_pre_activation_that_nothing_reads_is_not_written():
 def test_none_chooses_the_kernel_on_hopper_where_it_pays(size, dtype, options, pays):
     m, k, n = size
     options = {**options, "bias": np.ones(n, np.float32) if "bias" in options else None}
-    may_be_hopper = is_hopper() or (PLATFORM == "cpu" and "90a" in LIBRARIES["cuda"].status)
+    may_be_hopper = is_hopper() or (PLATFORM == "cpu" and LIBRARIES["cuda"].has_sm90)
     text = cuda_text(partial(matmul, **options), (m, k), (k, n), dtype=dtype)
     assert ("jaxkern_matmul" in text) == (pays and may_be_hopper)
 
@@ -452,3 +452,18 @@ GLU = partial(linear_glu, activation="silu")
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("activation", reference.ACTIVATIONS)
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_gradients_are_finite_at_huge_pre_activations(activation, has_bias):
+    w, bias = jnp.array([[-1e20, 1e20]]), jnp.zeros(2) if has_bias else None
+    f = partial(exact, jnp.ones((1, 1)), bias=bias, activation=activation)
+    np.testing.assert_array_equal(jax.grad(lambda w: f(w).sum())(w), [[0, activation != "sigmoid"]])
+
+
+def test_value_and_gate_weights_on_a_leading_axis_are_a_batch(rng):
+    x, w = normal(rng, (3, 4)), normal(rng, (2, 4, 6))
+    f = partial(exact_glu, x, activation="silu")
+    assert_close(f(w), np.stack([f(w[0]), f(w[1])]))
+    assert_close(f(w[0], w_gate=w[1]), (wide(x) @ w[0]) * jax.nn.silu(wide(x) @ w[1]))

@@ -16,6 +16,7 @@ import pytest
 from jax.sharding import AxisType
 
 import jaxkern
+from jaxkern._core.library import Library
 from jaxkern.ops.matmul import primitive as products
 from op_table import Operand, stacking, taking
 from support import assert_close, kernels_in, lower_for, needs_cuda_build, run_python
@@ -161,7 +162,7 @@ def test_on_four_cpus(rng, name, kind):
 @pytest.mark.parametrize(("name", "kind"), INDEPENDENT)
 def test_independent_shards_get_kernels_on_cuda(monkeypatch, rng, name, kind):
     monkeypatch.setattr(products, "kernel_pays", lambda *_: True)
-    monkeypatch.setattr(products, "_targets_hopper", lambda _: True)
+    monkeypatch.setattr(Library, "runs_sm90", lambda *_: True)
     layout = LAYOUTS[name]
     with on_four_cpus(layout, kind, layout.sample(rng)) as placed:
         lowered = lower_for("cuda", program(layout, kind, None), *placed)

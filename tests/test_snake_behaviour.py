@@ -99,7 +99,7 @@ def test_scalars_and_integers_are_taken_as_jax_numpy_takes_them():
         ({"x": "wave"}, TypeError, "x must be an array, got str"),
         ({"alpha": None}, TypeError, "alpha must be an array"),
         ({"alpha": np.ones(5)}, ValueError, r"alpha must have shape \(3,\).*got \(5,\)"),
-        ({"beta": np.ones((1, 3))}, ValueError, r"beta must have shape \(3,\).*got \(1, 3\)"),
+        ({"beta": np.ones((2, 3))}, ValueError, r"beta must have shape \(3,\).*got \(2, 3\)"),
         ({"channel_axis": 0}, ValueError, "one of the last two axes of x, got 0"),
         ({"channel_axis": 3}, ValueError, "channel_axis=3 is out of range"),
         ({"channel_axis": 1.0}, TypeError, "channel_axis must be an integer"),

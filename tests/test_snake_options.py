@@ -244,3 +244,27 @@ def test_bad_arguments(options, error, message):
 def test_a_traced_filter_is_refused():
     with pytest.raises(TypeError, match="up_filter must be a concrete array"):
         jax.jit(lambda f: anti_alias_snake(np.ones((5, 3)), 1.0, up_filter=f))(np.ones(12))
+
+
+@pytest.mark.parametrize("op", [snake, anti_alias_snake])
+@pytest.mark.parametrize("shape", [(1, 3, 1), (1, 1, 3), (3, 1)], ids=str)
+@layouts
+def test_axes_of_size_1_in_the_parameters_are_ignored(rng, op, shape, channel_axis):
+    x, alpha = normal(rng, (2, 3, 3)), normal(rng, 3)
+
+    def f(alpha):
+        return op(x, alpha, alpha + 3, channel_axis=channel_axis)
+
+    assert_same_bits(f(alpha.reshape(shape)), f(alpha))
+    gradient = jax.grad(lambda alpha: f(alpha).sum())
+    assert_same_bits(gradient(alpha.reshape(shape)), gradient(alpha).reshape(shape))
+
+
+@pytest.mark.parametrize(("ratio", "taps"), [(1, 700), (1, 1000), (1, 1001), (2, 100_000), (3, 1)])
+def test_a_filter_of_any_length_is_finite(ratio, taps):
+    i0e = pytest.importorskip("scipy.special").i0e
+    time = np.arange(taps) - (taps - 1) / 2
+    decibels = 2.285 * (taps // 2 - 1) * np.pi * 2.4 / ratio + 7.95
+    z = 0.1102 * (decibels - 8.7) * np.sqrt(1 - (time / max(time[-1], 0.5)) ** 2)
+    expected = i0e(z) * np.exp(z - z.max()) * np.sinc(time / ratio)
+    assert_close(kaiser_sinc_filter(ratio, taps), expected / expected.sum(), 1e-9)

@@ -13,6 +13,7 @@ from jaxkern import stack
 from support import (
     FLOATS,
     INTEGERS,
+    NARROW_DTYPES,
     assert_close,
     assert_reuses_donated,
     assert_same_bits,
@@ -78,6 +79,9 @@ def test_python_scalars_and_an_array_of_arrays():
         (2, (999, 16), 1),
         (3, (9001,), 1),
         (3, (7, 4100), 1),
+        (3, (7, 1365), 1),
+        (2, (5, 130), 1),
+        (300, (3, 131), 1),
         (256, (96,), 1),
         (300, (4, 40), 1),
         (300, (16,), 1),
@@ -133,6 +137,7 @@ def test_integer_arrays_and_results_have_no_derivative():
     )
 
 
+@pytest.mark.default_flags
 @pytest.mark.parametrize("accumulate", [False, True])
 def test_a_donated_out_is_reused(rng, accumulate):
     def f(x, y, out):
@@ -181,3 +186,28 @@ def test_empty_arrays():
 def test_bad_arguments(options, error, message):
     with pytest.raises(error, match=message):
         stack(**{"arrays": [np.ones(3)] * 2, **options})
+
+
+@pytest.mark.parametrize("implementation", [None, "ffi", "xla"])
+@pytest.mark.parametrize("axis", [0, 1, -1])
+def test_one_array_takes_a_program_that_does_not_grow_with_its_rows(rng, implementation, axis):
+    def f(x, out):
+        g = partial(stack, x, axis, implementation=implementation)
+        return g(), g(dtype="float16"), g(out=out, accumulate=True)
+
+    def program(rows):
+        return jax.jit(f).lower(np.ones((rows, 2, 3), "float32"), np.ones(6 * rows, "float32"))
+
+    assert program(2000).as_text().count("\n") == program(5).as_text().count("\n")
+    x, out = normal(rng, (5, 2, 3)), normal(rng, 30)
+    expected = np.stack(list(x), axis)
+    assert_same_bits(f(x, out), (expected, expected.astype("float16"), out + expected.ravel()))
+    pull = jax.vjp(partial(stack, axis=axis, implementation=implementation), x)[1]
+    assert_same_bits(pull(expected), (x,))
+
+
+@pytest.mark.parametrize("dtype", NARROW_DTYPES)
+def test_every_narrow_dtype(dtype):
+    arrays = [np.float32([1, 0.5, 1.5]).astype(dtype), np.float32([1, 1, 0.5]).astype(dtype)]
+    f = kernel if dtype.startswith("float8") else stack
+    assert_same_bits(f(arrays, 1), np.stack(arrays, 1))

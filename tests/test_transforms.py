@@ -14,7 +14,10 @@ from jaxkern._core.library import LIBRARIES
 from op_table import ROWS
 from support import assert_close, assert_same_bits, kernels_in, lower_for, normal, run_python
 
-pytestmark = pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
+pytestmark = [
+    pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name),
+    pytest.mark.default_flags,
+]
 
 
 class Subject:

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "bindings/manifest.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace ffi = xla::ffi;
@@ -56,13 +57,22 @@ struct Stored<std::span<T>> {
   using Type = ffi::Span<T>;
 };
 
-struct Entry {
-  const char* name;
-  Handler handler;
+// The addresses that a buffer covers.
+struct Extent {
+  uintptr_t begin, end;
+
+  explicit Extent(ffi::AnyBuffer buffer)
+      : begin(uintptr_t(buffer.untyped_data())),
+        end(begin + buffer.element_count() * size_of(DType(buffer.element_type()))) {}
+
+  bool operator==(const Extent&) const = default;
+  bool overlaps(Extent other) const {
+    return std::max(begin, other.begin) < std::min(end, other.end);
+  }
 };
 
-std::vector<Entry>& targets() {
-  static std::vector<Entry> entries;
+std::vector<TargetEntry>& targets() {
+  static std::vector<TargetEntry> entries;
   return entries;
 }
 
@@ -71,6 +81,8 @@ std::vector<Entry>& targets() {
 int size_of(DType dtype) {
   using enum ffi::DataType;
   const auto type = ffi::DataType(dtype);
+  constexpr auto kF8E5M3FNU = DType(37);  // newer than the oldest headers that we build on
+  if (dtype == kF8E5M3FNU) return 1;
   constexpr ffi::DataType kWhole[] = {C64,    C128,      F8E3M4,        F8E4M3,     F8E4M3FN,
                                       F8E5M2, F8E8M0FNU, F8E4M3B11FNUZ, F8E4M3FNUZ, F8E5M2FNUZ};
   require(is_named(dtype) || std::ranges::count(kWhole, type), "cannot move ", dtype);
@@ -108,10 +120,19 @@ template std::string_view Call::attribute(std::string_view) const;
 template std::span<const float> Call::attribute(std::string_view) const;
 template std::span<const int64_t> Call::attribute(std::string_view) const;
 
-Executor Call::ready() const {
+Executor Call::ready(InPlace in_place) const {
   require(operands_ == frame_.operands.size() && results_ == frame_.results.size(), "got ",
           frame_.operands.size(), " operands and ", frame_.results.size(), " results, expected ",
           operands_, " and ", results_);
+  for (size_t r = 0; r < results_; ++r) {
+    const Extent written(**frame_.results.get<ffi::AnyBuffer>(r));
+    for (size_t o = 0; o < operands_; ++o) {
+      const Extent read(*frame_.operands.get<ffi::AnyBuffer>(o));
+      require(!written.overlaps(read) || (in_place == InPlace::kAllowed && written == read),
+              "result ", r, " overlaps operand ", o,
+              ". If this is an exported program, export it again with this version of jaxkern");
+    }
+  }
   return frame_.executor;
 }
 
@@ -141,17 +162,16 @@ std::function<XLA_FFI_Error*(XLA_FFI_CallFrame*)> make_handler(const char* name,
 
 void add_target(const char* name, Handler handler) { targets().push_back({name, handler}); }
 
-// The library's one exported symbol. jaxkern/_core/library.py declares the same layout.
-struct Manifest {
-  int64_t ffi_major, ffi_minor;
-  const char* description;
-  int64_t target_count;
-  const Entry* targets;
-};
-
+// The library's one exported symbol.
 extern "C" [[gnu::visibility("default")]] void jaxkern_manifest(Manifest* manifest) {
-  *manifest = {XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR, kDescription, std::ssize(targets()),
-               targets().data()};
+  *manifest = {XLA_FFI_API_MAJOR,
+               XLA_FFI_API_MINOR,
+               kDescription,
+               std::ssize(targets()),
+               targets().data(),
+               false,
+               nullptr};
+  describe_platform(*manifest);
 }
 
 }  // namespace jaxkern

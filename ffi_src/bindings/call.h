@@ -51,6 +51,10 @@ struct Array {
   Rows along(int64_t axis) const;
 };
 
+// Whether a result may be the very buffer of an operand. That suits a kernel which reads each
+// element only to write the one at the same place.
+enum class InPlace { kRefused, kAllowed };
+
 class Call {
  public:
   struct Frame;
@@ -70,8 +74,8 @@ class Call {
   // Whether the derivative of operand `index` takes part in a tangent or cotangent call.
   bool is_live(int index) const { return attribute<int64_t>("live") >> index & 1; }
 
-  // Checks that no buffer is left over, and returns where to launch.
-  Executor ready() const;
+  // Checks that no buffer is left over and no result overlaps an operand. Returns where to launch.
+  Executor ready(InPlace = InPlace::kRefused) const;
 
  private:
   const Frame& frame_;

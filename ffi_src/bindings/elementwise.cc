@@ -18,7 +18,7 @@ void bind_add(Call& call) {
     strides[kFirstOutput] = sum.shape.stride(axis);
     args.walk.add_axis(sum.shape.at(axis), strides);
   }
-  add(call.ready(), args);
+  add(call.ready(InPlace::kAllowed), args);
 }
 
 // A value and a gate, or their derivatives: the halves of one array, or two arrays.
@@ -72,7 +72,7 @@ void bind_glu(Call& call) {
   }
   args.walk.add_axis(width, {1, 1, 1, 1, 1, 1});
   args.walk.add_axis(lines, pitches);
-  gated_unit(call.ready(), args, kPass,
+  gated_unit(call.ready(InPlace::kAllowed), args, kPass,
              parse_activation(call.attribute<std::string_view>("activation")));
 }
 

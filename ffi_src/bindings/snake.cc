@@ -95,7 +95,7 @@ void bind_anti_alias_snake(Call& call) {
 template <Pass kPass>
 void bind_snake(Call& call) {
   const SnakeArgs args = take_arguments(call, kPass, nullptr);
-  snake(call.ready(), args);
+  snake(call.ready(InPlace::kAllowed), args);
 }
 
 const Target<bind_snake<Pass::kForward>> kPlainForward("snake");

@@ -45,7 +45,7 @@ void bind_stack(Call& call) {
     const void* const data = call.operand("out").like(result).data;
     if (out == "add") args.addend = data;
   }
-  stack(call.ready(), args);
+  stack(call.ready(InPlace::kAllowed), args);
 }
 
 void bind_unstack(Call& call) {

@@ -25,7 +25,8 @@ inline void check(cudaError_t status) {
                " with an nvcc on the PATH that is no newer than the CUDA version in nvidia-smi";
   } else if (status == cudaErrorNoKernelImageForDevice) {
     message += ". jaxkern was built with " JAXKERN_CUDA
-               ". Reinstall it with this GPU in JAXKERN_CUDA_ARCHITECTURES";
+               ". It needs compute capability 8.0 or later. If this GPU has that, reinstall jaxkern"
+               " with the GPU in JAXKERN_CUDA_ARCHITECTURES";
   }
   throw std::runtime_error(message);
 }

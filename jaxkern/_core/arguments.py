@@ -58,13 +58,21 @@ def check_choice(name: str, value: Any, choices: Collection[str | None]) -> None
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
 
 
+def saturated(value: Any) -> Any:
+    """Host integers that are too wide for JAX stop at its limits, rather than wrap around."""
+    if any(isinstance(leaf, Array) for leaf in jax.tree.leaves(value)):
+        return value
+    if (host := np.asarray(value)).dtype.kind not in "iu" or jax.enable_x64.value:
+        return value
+    if host.itemsize < 8:
+        return host
+    least, most = (-(2**31), 2**31 - 1) if host.dtype.kind == "i" else (0, 2**32 - 1)
+    return np.minimum(np.maximum(host, least), most)
+
+
 def as_integers(name: str, value: ArrayLike) -> Array:
-    """At least 32 bits wide. A NumPy value too large for JAX saturates, rather than wrap around."""
-    on_host = not any(isinstance(leaf, Array) for leaf in jax.tree.leaves(value))
-    if on_host and (host := np.asarray(value)).dtype.kind in "iu":
-        limits = np.iinfo(jax.dtypes.canonicalize_dtype(host.dtype))
-        value = host.clip(limits.min, limits.max)
-    array = as_array(name, value)
+    """At least 32 bits wide."""
+    array = as_array(name, saturated(value))
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"{name} must have an integer dtype, got {array.dtype}")
     return array if array.dtype.itemsize >= 4 else array.astype(jnp.int32)

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
@@ -13,6 +14,7 @@ from jax.interpreters import mlir
 
 from jaxkern._core.library import target_name
 from jaxkern._core.origins import before_repeating, before_reshapes, is_donated
+from jaxkern._core.overlap import apart, apart_from
 
 
 class Uncovered(Exception):
@@ -28,7 +30,8 @@ class CustomCall:
         axis: The one axis that the kernel needs whole, counted from the end, or None.
         gathers: Whether the kernel is worth gathering that axis for, if it is sharded.
         workspaces: Scratch buffers, passed after the results.
-        may_reuse: Operands whose buffer the first result takes if the caller donated it.
+        may_reuse: Operands whose buffer the first result takes if the caller donated it. The kernel
+            must read each of their elements only to write the same element of the result.
         should_reuse: An operand whose buffer it takes unless the caller is known to keep it. The
             binding must accept both in any shape.
         may_repeat: Operands that the binding also takes with a size of 1 on their leading axes,
@@ -84,8 +87,6 @@ def emit(
             if static and not view:  # XLA would copy the buffer at a reshape on either side
                 operands[index] = buffer
                 inputs[index] = outputs[0] = ShapedArray(buffer.type.shape, inputs[index].dtype)
-    if reused:
-        options["operand_output_aliases"] = {reused[0]: 0}
 
     sources = [before_repeating(operands[index]) for index in call.may_repeat]
     if not view and all(sources) and len({source[1] for source in sources if source}) == 1:
@@ -101,16 +102,28 @@ def emit(
         options["extra_attributes"] = _partitioning(inputs, outputs)
         attributes["axis_shown_last"] = np.int64(call.axis or -1)
 
+    if reused:
+        options["operand_output_aliases"] = {reused[0]: 0}
+        operands = apart_from(operands, reused[0], call.may_reuse)
+
     lowering = jax.ffi.ffi_lowering(target_name(kernel), **options)
     results: Any = lowering(
         ctx.replace(avals_in=inputs, avals_out=outputs), *operands, **attributes
     )
-    results = list(results)[: len(ctx.avals_out)]
+    results = [apart(value) for value in list(results)[: len(ctx.avals_out)]]
     if view:
         return [view.leave(value) for value in results]
     if outputs[0].shape != ctx.avals_out[0].shape:
         results[0] = _reshape(results[0], ctx.avals_out[0].shape)
     return results
+
+
+def call_target(
+    kernel: str, types: Sequence[Any], *operands: Array, **attributes: Any
+) -> list[Array]:
+    """The same call from traced code, for an op that rearranges its operands in JAX first."""
+    results = jax.ffi.ffi_call(target_name(kernel), types)(*operands, **attributes)
+    return [lax.optimization_barrier(result) for result in results]  # as `apart` does
 
 
 class _LastAxisWhole:

@@ -2,25 +2,69 @@
 
 import ctypes
 import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import jax
+from jaxlib import xla_client
 
 _XLA_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
 
 
 @dataclass(frozen=True)
+class Support:
+    """What a library can run on one GPU.
+
+    Attributes:
+        obstacle: Why none of its kernels can run there, and the fix.
+        sm90: Whether those for Hopper's tensor cores can.
+    """
+
+    obstacle: str | None = None
+    sm90: bool = False
+
+
+@dataclass(frozen=True)
 class Library:
-    """One platform's kernels. `status` says what was built, or why nothing loaded and the fix."""
+    """One platform's kernels.
+
+    Attributes:
+        status: What was built, or why nothing loaded and the fix.
+        has_sm90: Whether it has the kernels for Hopper's tensor cores.
+        probe: Tries the kernels on the GPU with that ordinal.
+    """
 
     status: str
     kernels: frozenset[str] = frozenset()
+    has_sm90: bool = False
+    probe: Callable[[int], Support] = lambda _: Support()
+
+    def obstacle(self, gpus: Sequence[Any]) -> str | None:
+        """Why the kernels cannot run on all of these JAX devices, and the fix."""
+        if not self.kernels:
+            return self.status
+        return next(
+            filter(None, (self.probe(gpu.local_hardware_id).obstacle for gpu in gpus)), None
+        )
+
+    def runs_sm90(self, gpus: Sequence[Any]) -> bool:
+        """With no GPU to ask, Hopper is assumed. The launcher checks again."""
+        return self.has_sm90 and all(self.probe(gpu.local_hardware_id).sm90 for gpu in gpus)
+
+
+# These three mirror ffi_src/bindings/manifest.h.
 
 
 class _Target(ctypes.Structure):
     _fields_ = (("name", ctypes.c_char_p), ("handler", ctypes.CFUNCTYPE(None)))
+
+
+class _Support(ctypes.Structure):
+    _fields_ = (("obstacle", ctypes.c_char * 512), ("sm90", ctypes.c_bool))
 
 
 class _Manifest(ctypes.Structure):
@@ -30,6 +74,8 @@ class _Manifest(ctypes.Structure):
         ("description", ctypes.c_char_p),
         ("target_count", ctypes.c_int64),
         ("targets", ctypes.POINTER(_Target)),
+        ("has_sm90", ctypes.c_bool),
+        ("probe", ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.POINTER(_Support))),
     )
 
 
@@ -50,32 +96,62 @@ def _jaxlib_ffi_version() -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header)))
 
 
+def _is_accepted(handler: Any) -> bool:
+    """Whether this jaxlib still takes handlers of that FFI version. Only XLA knows its oldest.
+
+    JAX puts off registering until a backend starts, and a refusal then stops the backend. So this
+    goes to XLA's registry directly, under a name of its own.
+    """
+    register = getattr(getattr(xla_client, "_xla", None), "register_custom_call_target", None)
+    address = ctypes.cast(handler, ctypes.c_void_p).value
+    try:
+        if register:
+            register(f"jaxkern_trial_{address}", jax.ffi.pycapsule(handler), "cpu", 1)
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
+
+
+def _why_missing(platform: str) -> str:
+    if platform == "cpu" or _find("libjaxkern_cpu.so") is None:
+        return "this is a source tree that has not been built; run `pip install .` in it"
+    if note := _find("cuda_build_failure.txt"):
+        return f"this is a CPU-only build, because {note.read_text(encoding='utf-8').strip()}"
+    return "this is a CPU-only build; reinstall on Linux with JAXKERN_CUDA=ON"
+
+
 def _load(platform: str) -> Library:
     path = _find(f"libjaxkern_{platform}.so")
-    if path is None and _find("libjaxkern_cpu.so") is None:
-        return Library("this is a source tree that has not been built; run `pip install .` in it")
     if path is None:
-        return Library("this is a CPU-only build; reinstall on Linux with JAXKERN_CUDA=ON")
+        return Library(_why_missing(platform))
 
     manifest = _Manifest()
     try:
         ctypes.CDLL(str(path)).jaxkern_manifest(ctypes.byref(manifest))
     except (OSError, AttributeError) as error:
         return Library(f"{path} does not load ({error}); reinstall jaxkern on this machine")
-
-    # Registering a handler that is newer than the runtime would break every JAX computation.
-    major, minor = _jaxlib_ffi_version()
-    if manifest.ffi_major != major or manifest.ffi_minor > minor:
-        return Library(
-            f"it was built for XLA FFI {manifest.ffi_major}.{manifest.ffi_minor} and this jaxlib "
-            f"has {major}.{minor}; reinstall jaxkern with `pip install .`, or upgrade JAX"
-        )
-
     targets = {t.name.decode(): t.handler for t in manifest.targets[: manifest.target_count]}
+
+    # To register a handler that XLA refuses would break every JAX computation.
+    built, runtime = (manifest.ffi_major, manifest.ffi_minor), _jaxlib_ffi_version()
+    mismatch = "it was built for XLA FFI {}.{} and this jaxlib has {}.{}".format(*built, *runtime)
+    if built > runtime:
+        return Library(f"{mismatch}; reinstall jaxkern with `pip install .`, or upgrade JAX")
+    if built[0] < runtime[0] or not _is_accepted(next(iter(targets.values()))):
+        return Library(
+            f"{mismatch}, which refuses it; upgrade jaxkern, or rebuild it on this jaxlib with "
+            "`pip install --no-build-isolation .`"
+        )
     for kernel, handler in targets.items():
         capsule = jax.ffi.pycapsule(handler)
         jax.ffi.register_ffi_target(target_name(kernel), capsule, _XLA_PLATFORMS[platform])
-    return Library(manifest.description.decode(), frozenset(targets))
+
+    @cache
+    def probe(ordinal: int) -> Support:
+        manifest.probe(ordinal, ctypes.byref(support := _Support()))
+        return Support(support.obstacle.decode() or None, support.sm90)
+
+    return Library(manifest.description.decode(), frozenset(targets), manifest.has_sm90, probe)
 
 
 LIBRARIES = {platform: _load(platform) for platform in _XLA_PLATFORMS}

@@ -9,12 +9,13 @@ import jax
 from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir, xla
+from jax.interpreters import ad, batching, mlir, xla
 
 from jaxkern._core.arguments import check_choice
 from jaxkern._core.custom_call import CustomCall, Uncovered, emit, is_partitioned
 from jaxkern._core.explicit_mesh import lower_broadcasting, may_be_sharded
 from jaxkern._core.library import LIBRARIES
+from jaxkern._core.platforms import is_offloaded, local_gpus, lower_per_platform
 
 Implementation = Literal["ffi", "xla"] | None
 Formula = Callable[..., Sequence[Array]]
@@ -37,10 +38,9 @@ class Operation(Primitive):
         self.def_impl(partial(xla.apply_primitive, self))
         self.def_abstract_eval(lambda *avals, implementation, **params: results(*avals, **params))
         batching.fancy_primitive_batchers[self] = self._batch
-        mlir.register_lowering(self, partial(self._lower, None))
+        ad.primitive_transposes[self] = self.transpose_formula
         # A cached rule would not see where the operands come from, such as a donated argument.
-        for platform in LIBRARIES:
-            mlir.register_lowering(self, partial(self._lower, platform), platform, cacheable=False)
+        mlir.register_lowering(self, self._lower, cacheable=False)
 
     def __call__(
         self,
@@ -69,6 +69,23 @@ class Operation(Primitive):
         """Emits the kernel, or raises `Uncovered` before it has emitted anything."""
         raise NotImplementedError
 
+    def transpose_formula(
+        self,
+        cotangents: Sequence[Any],
+        *operands: Any,
+        implementation: Implementation,
+        **params: Any,
+    ) -> list[Any]:
+        """What plain JAX makes of `linear_transpose`, where no kernel is the transpose."""
+        wanted = [n for n, operand in enumerate(operands) if ad.is_undefined_primal(operand)]
+
+        def restricted(chosen: dict[int, Array]) -> Sequence[Array]:
+            return self.formula(*(chosen.get(n, v) for n, v in enumerate(operands)), **params)
+
+        transposed = jax.linear_transpose(restricted, {n: operands[n].aval for n in wanted})
+        (results,) = transposed(list(map(ad.instantiate_zeros, cotangents)))
+        return [results.get(n) for n in range(len(operands))]
+
     def _batch(
         self, vmap: Any, operands: Sequence[Array], dims: Sequence[int | None], /, **params: Any
     ) -> tuple[Sequence[Array], list[int | None]]:
@@ -78,30 +95,36 @@ class Operation(Primitive):
         )
         return results, [0 if mapped else None] * len(results)
 
-    def _lower(
+    def _lower(self, ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+        return lower_per_platform(ctx, partial(self._lower_for, operands=operands, **params))
+
+    def _lower_for(
         self,
-        platform: str | None,
+        platform: str,
         ctx: mlir.LoweringRuleContext,
-        *operands: Any,
+        *,
+        operands: Sequence[Any],
         implementation: Implementation,
         **params: Any,
     ) -> Any:
         try:
-            if platform is None:
-                raise Uncovered("for this platform, only for CPU and CUDA")
-            self._check_built(platform, warn=implementation is None)
+            self._check_available(platform, ctx, warn=implementation is None)
             return self.lower(platform, ctx, operands, implementation=implementation, **params)
         except Uncovered as why:
             if implementation == "ffi":
                 raise self._no_kernel(str(why)) from None
         return mlir.lower_fun(self.formula, multiple_results=True)(ctx, *operands, **params)
 
-    def _check_built(self, platform: str, *, warn: bool) -> None:
+    def _check_available(self, platform: str, ctx: mlir.LoweringRuleContext, *, warn: bool) -> None:
+        if platform not in LIBRARIES:
+            raise Uncovered("for this platform, only for CPU and CUDA")
+        if platform != "cpu" and is_offloaded(ctx):
+            raise Uncovered("for the part of a GPU's program that is offloaded to the host")
         library = LIBRARIES[platform]
-        if not library.kernels:
+        if obstacle := library.obstacle(local_gpus(ctx) if platform == "cuda" else []):
             if warn:
-                _warn_once(f"jaxkern falls back to plain JAX for {platform}: {library.status}")
-            raise Uncovered(f"for {platform}: {library.status}")
+                _warn_once(f"jaxkern falls back to plain JAX for {platform}: {obstacle}")
+            raise Uncovered(f"for {platform}: {obstacle}")
         if self.name not in library.kernels:
             raise Uncovered(f"for {platform}, where it is left to XLA")
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.core import ShapedArray
 from jax.typing import DTypeLike
 
@@ -15,6 +15,13 @@ from jaxkern._core.custom_call import Uncovered
 
 HALF_FLOATS = (np.dtype(jnp.bfloat16), np.dtype(jnp.float16))
 KERNEL_FLOATS = (np.dtype(jnp.float32), *HALF_FLOATS)
+
+_MOVABLE = {
+    *("bool", "bfloat16", "float16", "float32", "float64", "complex64", "complex128"),
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+    *(f"float8_{kind}" for kind in ("e3m4", "e4m3", "e4m3fn", "e4m3fnuz", "e4m3b11fnuz")),
+    *(f"float8_{kind}" for kind in ("e5m2", "e5m2fnuz", "e5m3fnu", "e8m0fnu")),
+}
 
 Spec = list[Any]  # for each axis, the explicit mesh axes that shard it, or None
 
@@ -29,10 +36,20 @@ def unless_kernel_float(dtype: DTypeLike) -> str | None:
     return None if dtype in KERNEL_FLOATS else str(dtype)
 
 
-def unless_whole_bytes(dtype: Any) -> str | None:
-    """The dtype's name if kernels cannot even move it: PRNG keys, and types that XLA packs."""
-    opaque = jnp.issubdtype(dtype, jax.dtypes.extended)
-    return str(dtype) if opaque or jax.dtypes.itemsize_bits(dtype) % 8 else None
+def unless_movable(dtype: Any) -> str | None:
+    """The dtype's name if kernels cannot even move it: PRNG keys, types that XLA packs, and any
+    that are newer than the library."""
+    name = str(dtype)
+    return None if name in _MOVABLE else name
+
+
+def weak_like(result: Array, *operands: Any) -> Array:
+    """`result`, weakly typed if all of `operands` are, as with `jnp`'s functions."""
+    if not all(jax.typeof(operand).weak_type for operand in operands):
+        return result
+    return lax.convert_element_type_p.bind(
+        result, new_dtype=result.dtype, weak_type=True, sharding=None
+    )
 
 
 def with_size(shape: Sequence[Any], axis: int, size: Any) -> tuple[Any, ...]:
@@ -100,11 +117,12 @@ def broadcast_to(value: Array, result: ShapedArray) -> Array:
 
 
 def sum_to(value: Array, result: ShapedArray) -> Array:
-    """The transpose of broadcasting from `result`'s shape, summed in float32 or wider."""
+    """The transpose of broadcasting from `result`'s shape. Floats sum in float32 or wider."""
     axes = tuple(axis for axis, size in enumerate(result.shape) if size != value.shape[axis])
     if axes:
-        value = value.sum(axes, arithmetic_dtype(value.dtype), keepdims=True)
-    return broadcast_to(value.astype(result.dtype), result)
+        wide = np.float32 if value.dtype in HALF_FLOATS else value.dtype
+        value = value.sum(axes, wide, keepdims=True).astype(value.dtype)
+    return broadcast_to(value, result)
 
 
 def spread_over_rows(value: Array, x: Array, axis: int) -> Array:

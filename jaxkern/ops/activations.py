@@ -2,18 +2,43 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
 
 from jaxkern._core.arguments import check_choice
+from jaxkern._core.types import weak_like
 
-ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+Activation = Callable[[Array], Array]
+
+_FLAT = 1000  # from here on, GELU and SiLU equal ReLU exactly, even in float64
+
+
+def _with_finite_slope(f: Activation) -> Activation:
+    """JAX's own derivative multiplies a huge input, or its cube, by zero, and overflows to NaN."""
+
+    def guarded(z: Array) -> Array:
+        zero = jnp.zeros_like(z)
+        is_flat = abs(z) > jnp.full_like(z, _FLAT)
+        return lax.select(
+            is_flat, lax.select(z > zero, z, zero * z), f(lax.select(is_flat, zero, z))
+        )
+
+    return guarded
+
+
+JAX_ACTIVATIONS: dict[str, Activation] = {
     "sigmoid": jax.nn.sigmoid,
     "gelu_erf": partial(jax.nn.gelu, approximate=False),
     "gelu_tanh": partial(jax.nn.gelu, approximate=True),
     "silu": jax.nn.silu,
     "relu": jax.nn.relu,
+}
+ACTIVATIONS = {
+    name: f if name in ("sigmoid", "relu") else _with_finite_slope(f)
+    for name, f in JAX_ACTIVATIONS.items()
 }
 
 
@@ -23,3 +48,10 @@ def check_activation(name: str) -> None:
             "activation 'gelu' is ambiguous: use 'gelu_erf', as torch does, or 'gelu_tanh'"
         )
     check_choice("activation", name, ACTIVATIONS)
+
+
+def weak_after(activation: str | None, result: Array, *operands: Any) -> Array:
+    """`weak_like`, for a result that has been through an activation. JAX's GELU is never weak."""
+    if activation and not jax.eval_shape(JAX_ACTIVATIONS[activation], 0.0).weak_type:
+        return result
+    return weak_like(result, *operands)

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from jaxkern._core.arguments import as_array
 from jaxkern._core.custom_call import CustomCall
 from jaxkern._core.derivatives import nonzero
+from jaxkern._core.dispatch import jitted, operand
 from jaxkern._core.primitive import Implementation, Kernel
 from jaxkern._core.types import (
     HALF_FLOATS,
@@ -22,10 +23,11 @@ from jaxkern._core.types import (
     result_type,
     sum_to,
     unless_kernel_float,
-    unless_whole_bytes,
+    unless_movable,
 )
 
 
+@jitted(x=operand, y=operand, linear=True)
 def add(x: ArrayLike, y: ArrayLike, *, implementation: Implementation = None) -> Array:
     """`jnp.add`, broadcasting and promotion included. The kernel reuses a donated operand.
 
@@ -50,7 +52,7 @@ def add(x: ArrayLike, y: ArrayLike, *, implementation: Implementation = None) ->
         lax.broadcast_to_rank(x, rank),
         lax.broadcast_to_rank(y, rank),
         implementation=implementation,
-        uncovered=unless_whole_bytes(dtype) if is_integer else unless_kernel_float(dtype),
+        uncovered=unless_movable(dtype) if is_integer else unless_kernel_float(dtype),
     )
     return total
 
@@ -94,10 +96,10 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tu
 def _transpose(cotangents: Sequence[Any], *operands: Any, **_: Any) -> list[Any]:
     (cotangent,) = cotangents
     return [
-        sum_to(cotangent, operand.aval)
-        if ad.is_undefined_primal(operand) and type(cotangent) is not ad.Zero
+        sum_to(cotangent, term.aval)
+        if ad.is_undefined_primal(term) and type(cotangent) is not ad.Zero
         else None
-        for operand in operands
+        for term in operands
     ]
 
 

@@ -9,18 +9,21 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxkern._core.arguments import as_array, as_axis, as_integers, check_choice
+from jaxkern._core.dispatch import integers, jitted, operand
 from jaxkern._core.primitive import Implementation
 from jaxkern._core.types import (
-    unless_whole_bytes,
+    unless_movable,
+    weak_like,
     with_size,
 )
 from jaxkern.ops.gather_primitives import gather_p
 
 
+@jitted(x=operand, indices=integers)
 def take_along_axis(
     x: ArrayLike,
     indices: ArrayLike,
-    axis: int | None,
+    axis: int | None = -1,
     *,
     mode: str = "fill",
     fill_value: complex | None = None,
@@ -49,7 +52,8 @@ def take_along_axis(
             f"indices {indices.shape} must broadcast with x {x.shape} on every axis but {axis}"
         )
     check_choice("mode", mode, ("fill", "clip"))
-    if mode == "clip" and x.shape[axis] == 0 and indices.shape[axis] != 0:
+    is_empty = 0 in (*with_size(x.shape, axis, 1), *indices.shape)
+    if mode == "clip" and x.shape[axis] == 0 and not is_empty:
         raise ValueError(f"mode='clip' has nothing to clip to on axis {axis} of x {x.shape}")
     (picks,) = gather_p(
         x,
@@ -58,11 +62,12 @@ def take_along_axis(
         clip=mode == "clip",
         fill=_fill_bytes(fill_value, x.dtype),
         implementation=implementation,
-        uncovered=unless_whole_bytes(x.dtype),
+        uncovered=unless_movable(x.dtype),
     )
-    return picks
+    return weak_like(picks, x)
 
 
+@jitted(x=operand, indices=integers)
 def gather(
     x: ArrayLike,
     indices: ArrayLike,

@@ -99,7 +99,13 @@ def _scatter_formula(updates: Array, indices: Array, **params: Any) -> list[Arra
         "clip": params["clip"],
         "fill": bytes(updates.dtype.itemsize),
     }
-    return list(jax.vjp(lambda x: _gather_formula(x, indices, **options), table)[1]([updates]))
+
+    def gather(x: Array) -> list[Array]:
+        return _gather_formula(x, indices, **options)
+
+    if jnp.issubdtype(table.dtype, jnp.inexact):
+        return list(jax.vjp(gather, table)[1]([updates]))
+    return list(jax.linear_transpose(gather, table)([updates]))
 
 
 def _scatter_plan(updates: ShapedArray, indices: ShapedArray, **params: Any) -> CustomCall:

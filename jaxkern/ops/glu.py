@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from jaxkern._core.arguments import as_axis, as_flag, as_float
 from jaxkern._core.custom_call import CustomCall
 from jaxkern._core.derivatives import nonlinear
+from jaxkern._core.dispatch import jitted, operand
 from jaxkern._core.primitive import Implementation
 from jaxkern._core.types import (
     arithmetic_dtype,
@@ -18,9 +19,10 @@ from jaxkern._core.types import (
     unless_kernel_float,
     with_size,
 )
-from jaxkern.ops.activations import ACTIVATIONS, check_activation
+from jaxkern.ops.activations import ACTIVATIONS, check_activation, weak_after
 
 
+@jitted(x=operand, gate=operand)
 def glu(
     x: ArrayLike,
     *,
@@ -65,14 +67,14 @@ def glu(
             raise ValueError(f"gate must have x's shape {shape}, got {operands[1].shape}")
     dtype = jnp.result_type(*operands)
     (y,) = _glu(
-        *(operand.astype(dtype) for operand in operands),
+        *(array.astype(dtype) for array in operands),
         activation=activation,
         axis=packed_axis,
         gate_first=gate_first,
         implementation=implementation,
         uncovered=unless_kernel_float(dtype),
     )
-    return y
+    return weak_after(activation, y, x, x if gate is None else gate)
 
 
 def geglu(

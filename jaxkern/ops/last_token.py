@@ -5,10 +5,12 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxkern._core.arguments import as_array, as_flag, as_integers
+from jaxkern._core.dispatch import integers, jitted, operand
 from jaxkern._core.primitive import Implementation
 from jaxkern.ops.gather import take_along_axis
 
 
+@jitted(x=operand, lengths=integers, mask=operand)
 def last_token(
     x: ArrayLike,
     *,

@@ -39,8 +39,18 @@ def kaiser_sinc_filter(ratio: int = 2, taps: int | None = None) -> np.ndarray:
     else:
         excess = max(decibels - 21, 0)
         shape = 0.5842 * excess**0.4 + 0.07886 * excess
-    kernel = np.kaiser(taps, shape) * np.sinc((np.arange(taps) - (taps - 1) / 2) / ratio)
+    time = np.arange(taps) - (taps - 1) / 2
+    kernel = _kaiser_window(time, shape) * np.sinc(time / ratio)
     return kernel / kernel.sum()
+
+
+def _kaiser_window(time: np.ndarray, shape: float) -> np.ndarray:
+    """Up to a factor. `np.kaiser` divides two Bessel functions, which overflow for long filters."""
+    z = shape * np.sqrt(1 - (time / (time[-1] or 1)) ** 2)
+    small, large = np.minimum(z, 700), np.maximum(z, 700)
+    asymptote = large - np.log(2 * np.pi * large) / 2 + 1 / (8 * large) + 1 / (4 * large) ** 2
+    log_bessel = np.where(z < 700, np.log(np.i0(small)), asymptote)
+    return np.exp(log_bessel - log_bessel.max())
 
 
 @dataclass(frozen=True, repr=False)
@@ -149,7 +159,9 @@ def hold_last(phases: Sequence[Array], lengths: Array, axis: int) -> list[Array]
     inside = is_before(lengths, phases[0], axis)
     is_last = inside & ~is_before(lengths - 1, phases[0], axis)
     last = jnp.where(is_last, phases[-1], 0).sum(axis, keepdims=True)
-    return [jnp.where(inside, phase, last) for phase in phases]
+    # Offloaded to a GPU's host, the gradient of a `jnp.where` that broadcasts here aborts XLA.
+    inside, last = (jnp.broadcast_to(value, phases[0].shape) for value in (inside, last))
+    return [lax.select(inside, phase, last) for phase in phases]
 
 
 def _end(x: Array, index: int, axis: int) -> Array:

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from jaxkern._core.arguments import as_axis, as_flag, as_float, as_integers
 from jaxkern._core.custom_call import CustomCall
 from jaxkern._core.derivatives import Mask, nonlinear
+from jaxkern._core.dispatch import integers, jitted, operand
 from jaxkern._core.primitive import Implementation
 from jaxkern._core.types import (
     arithmetic_dtype,
@@ -20,12 +21,14 @@ from jaxkern._core.types import (
     result_type,
     spread_over_rows,
     unless_kernel_float,
+    weak_like,
     with_result_type,
     with_size,
 )
 from jaxkern.ops.resampling import Resampler, hold_last, is_before, resample_with_margins
 
 
+@jitted(x=operand, alpha=operand, beta=operand, lengths=integers)
 def anti_alias_snake(
     x: ArrayLike,
     alpha: ArrayLike,
@@ -62,6 +65,7 @@ def anti_alias_snake(
     >>> print(f"{y[0, 0, 0]:.3f} {y[0, 0, 1]:.3f}")
     2.571 1.571
     """
+    given = x, alpha, alpha if beta is None else beta
     x = as_float("x", x)
     if x.ndim < 2:
         raise ValueError(f"x needs a time axis and a channel axis, got shape {x.shape}")
@@ -87,9 +91,10 @@ def anti_alias_snake(
         implementation=implementation,
         uncovered=uncovered,
     )
-    return y
+    return weak_like(y, *given)
 
 
+@jitted(x=operand, alpha=operand, beta=operand)
 def snake(
     x: ArrayLike,
     alpha: ArrayLike,
@@ -103,7 +108,8 @@ def snake(
 
     Args:
         x: An array with `C` channels on `channel_axis`.
-        alpha: The frequency of each channel, `[C]`, or a scalar for all.
+        alpha: The frequency of each channel, `[C]`, or a scalar for all. Axes of size 1 are
+            ignored.
         beta: The inverse magnitude, likewise. None means `alpha`.
         log_scale: Whether `alpha` and `beta` are logarithms.
         channel_axis: Any axis of `x`.
@@ -115,6 +121,7 @@ def snake(
     >>> print(f"{snake(jnp.array([jnp.pi / 2]), 1.0, 0.5)[0]:.3f}")
     3.571
     """
+    given = x, alpha, alpha if beta is None else beta
     x = as_float("x", x)
     channels = as_axis("channel_axis", channel_axis, x.ndim)
     signal = x[None] if x.ndim == 1 else x
@@ -127,7 +134,7 @@ def snake(
         implementation=implementation,
         uncovered=unless_kernel_float(x.dtype),
     )
-    return y.reshape(x.shape)
+    return weak_like(y.reshape(x.shape), *given)
 
 
 def _parameters(
@@ -135,12 +142,13 @@ def _parameters(
 ) -> list[Array]:
     def per_row(name: str, value: ArrayLike) -> Array:
         value = as_float(name, value).astype(arithmetic_dtype(x.dtype))
-        if value.shape not in ((), (x.shape[channels],)):
+        values = value.squeeze(tuple(axis for axis, size in enumerate(value.shape) if size == 1))
+        if values.shape not in ((), (x.shape[channels],)):
             raise ValueError(
                 f"{name} must have shape ({x.shape[channels]},), a value for each channel on axis "
                 f"{channels} of x; got {value.shape}"
             )
-        return spread_over_rows(jnp.expand_dims(value, range(channels + 1, 0)), x, time)
+        return spread_over_rows(jnp.expand_dims(values, range(channels + 1, 0)), x, time)
 
     alphas = per_row("alpha", alpha)
     return [alphas, alphas if beta is None else per_row("beta", beta)]

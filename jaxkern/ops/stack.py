@@ -17,18 +17,37 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxkern._core.arguments import as_array, as_axis, as_flag
 from jaxkern._core.custom_call import CustomCall
 from jaxkern._core.derivatives import nonzero
+from jaxkern._core.dispatch import jitted, operand
 from jaxkern._core.primitive import Implementation, Kernel
 from jaxkern._core.types import (
     KERNEL_FLOATS,
     broadcast_to,
     joint_spec,
     result_type,
-    unless_whole_bytes,
+    unless_movable,
+    weak_like,
     with_result_type,
     with_size,
 )
 
 
+def _sequence(name: str, arrays: Any) -> Any:
+    """One array, or else a list of them."""
+    is_array = isinstance(arrays, Array | np.ndarray) and arrays.ndim > 0
+    try:
+        items = arrays if is_array else list(arrays)
+    except TypeError:
+        raise TypeError(
+            f"{name} must be a sequence of arrays, got {type(arrays).__name__}"
+        ) from None
+    if (arrays.shape[0] if is_array else len(items)) == 0:
+        raise ValueError(f"{name} is empty; stack needs at least one array")
+    if is_array:
+        return operand(name, arrays)
+    return [operand(f"{name}[{index}]", item) for index, item in enumerate(items)]
+
+
+@jitted(arrays=_sequence, out=operand, linear=True)
 def stack(
     arrays: Sequence[ArrayLike] | ArrayLike,
     axis: int = 0,
@@ -41,7 +60,7 @@ def stack(
     """`jnp.stack`, optionally into the buffer of `out` or on top of its values.
 
     Args:
-        arrays: Arrays of one shape and any dtypes.
+        arrays: Arrays of one shape and any dtypes, or one array of rows.
         axis: Where the new axis goes in the result.
         dtype: The result's dtype. By default `out`'s, or else the arrays' promoted dtype.
         out: An array with as many elements as the stack, which gives the result its shape and
@@ -54,14 +73,12 @@ def stack(
     >>> print(stack([jnp.zeros(2), jnp.ones(2)], 1, out=jnp.full(4, 10.0), accumulate=True))
     [10. 11. 10. 11.]
     """
-    parts = _as_parts(arrays)
-    axis = as_axis("axis", axis, parts[0].ndim + 1)
-    parts = [lax.expand_dims(part, [axis]) for part in parts]
-    shape = with_size(parts[0].shape, axis, len(parts))
-
+    parts, axis, shape = _as_parts(arrays, axis)
+    if implementation is None and out is None and not isinstance(arrays, list):
+        implementation = "xla"  # a kernel could only copy it
     if as_flag("accumulate", accumulate) and out is None:
         raise ValueError("accumulate=True needs out=, the array to add to")
-    if dtype is not None:
+    if is_chosen := dtype is not None:
         dtype = jnp.result_type(dtype)
     if out is not None:
         out = as_array("out", out)
@@ -74,7 +91,7 @@ def stack(
         dtype = out.dtype
     if dtype is None:
         dtype = jnp.result_type(*parts)
-    else:  # a chosen dtype is never weak
+    elif is_chosen and jax.typeof(parts[0]).weak_type:  # a chosen dtype is never weak
         parts[0] = parts[0].astype(parts[0].dtype)
 
     def prepare(part: Array) -> Array:
@@ -84,34 +101,36 @@ def stack(
     cannot_add = accumulate and not _kernel_converts(dtype)
     (result,) = _stack(
         *map(prepare, parts),
-        *([] if out is None else [out.reshape(shape)]),
+        *([] if out is None else [out.reshape(with_size(parts[0].shape, axis, len(parts)))]),
         axis=axis,
         count=len(parts),
         slots=tuple(range(len(parts))),
         dtype=dtype,
         out="absent" if out is None else "add" if accumulate else "overwrite",
         implementation=implementation,
-        uncovered=f"accumulating {dtype}" if cannot_add else unless_whole_bytes(dtype),
+        uncovered=f"accumulating {dtype}" if cannot_add else unless_movable(dtype),
     )
-    return result if out is None else result.reshape(out.shape)
+    if out is None:
+        return result.reshape(shape)
+    result = result.reshape(out.shape)
+    return result if is_chosen else weak_like(result, out, *parts)
 
 
-def _as_parts(arrays: Any) -> list[Array]:
-    try:
-        items = list(arrays)
-    except TypeError:
-        raise TypeError(
-            f"arrays must be a sequence of arrays, got {type(arrays).__name__}"
-        ) from None
-    if not items:
-        raise ValueError("arrays is empty; stack needs at least one array")
-    parts = [as_array(f"arrays[{index}]", item) for index, item in enumerate(items)]
+def _as_parts(arrays: Any, axis: int) -> tuple[list[Array], int, tuple[int, ...]]:
+    """Parts with a size of 1 on the axis to join them along, that axis, and the stack's shape."""
+    parts = arrays if isinstance(arrays, list) else None
+    first = as_array("arrays", parts[0] if parts else arrays)
+    axis = as_axis("axis", axis, first.ndim + bool(parts))
+    if not parts:  # its rows are stacked already, so the program need not grow with their number
+        whole = jnp.moveaxis(first, 0, axis)
+        return [lax.expand_dims(whole, [0])], -1 - whole.ndim, whole.shape
     for index, part in enumerate(parts):
-        if part.shape != parts[0].shape:
+        if jnp.shape(part) != first.shape:
             raise ValueError(
-                f"arrays[{index}] has shape {part.shape}, but arrays[0] has {parts[0].shape}"
+                f"arrays[{index}] has shape {jnp.shape(part)}, but arrays[0] has {first.shape}"
             )
-    return parts
+    parts = [lax.expand_dims(part, [axis]) for part in parts]
+    return parts, axis, with_size(parts[0].shape, axis, len(parts))
 
 
 def _kernel_converts(dtype: Any) -> bool:
@@ -142,7 +161,7 @@ def _stack_results(
     *operands: ShapedArray, axis: int, count: int, dtype: Any, **_: Any
 ) -> list[ShapedArray]:
     shape = with_size(operands[0].shape, axis, count)
-    weak = all(operand.weak_type and operand.dtype == dtype for operand in operands)
+    weak = all(aval.weak_type and aval.dtype == dtype for aval in operands)
     return [result_type(operands, shape, dtype, joint_spec(operands), weak_type=weak)]
 
 
@@ -187,7 +206,11 @@ def _stack_transpose(
         return results
     if out == "add" and ad.is_undefined_primal(operands[-1]):
         results[-1] = broadcast_to(cotangent, operands[-1].aval)
-    if wanted := [n for n in range(len(slots)) if ad.is_undefined_primal(operands[n])]:
+    wanted = [n for n in range(len(slots)) if ad.is_undefined_primal(operands[n])]
+    if not jnp.issubdtype(cotangent.dtype, jnp.inexact):  # from `linear_transpose`
+        for n in wanted:
+            results[n] = lax.index_in_dim(cotangent, slots[n], axis)
+    elif wanted:
         parts = _unstack.bind(
             cotangent,
             axis=axis,

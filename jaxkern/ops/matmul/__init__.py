@@ -11,15 +11,17 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxkern._core.arguments import as_array, as_flag
+from jaxkern._core.dispatch import jitted, operand
 from jaxkern._core.primitive import Implementation
 from jaxkern._core.types import KERNEL_FLOATS, arithmetic_dtype, mesh_of, spec_of
-from jaxkern.ops.activations import check_activation
+from jaxkern.ops.activations import check_activation, weak_after
 from jaxkern.ops.matmul.primitive import KERNELS
 from jaxkern.ops.matmul.product import Gate, Product
 
 OutSharding = jax.NamedSharding | jax.P | None
 
 
+@jitted(a=operand, b=operand, bias=operand)
 def matmul(
     a: ArrayLike,
     b: ArrayLike,
@@ -55,6 +57,7 @@ def matmul(
     )  # fmt: skip
 
 
+@jitted(a=operand, b=operand, bias=operand)
 def matmul_sigmoid(
     a: ArrayLike,
     b: ArrayLike,
@@ -76,6 +79,7 @@ def matmul_sigmoid(
     )  # fmt: skip
 
 
+@jitted(x=operand, w=operand, w_gate=operand, bias=operand, gate_bias=operand)
 def linear_glu(
     x: ArrayLike,
     w: ArrayLike,
@@ -98,6 +102,7 @@ def linear_glu(
     Args:
         x: `[..., K]`.
         w: `[K, 2N]`, the value's columns and then the gate's. With `w_gate`, the value's `[K, N]`.
+            Any leading axes are a batch, as in `matmul`.
         activation: The gate's: "sigmoid", "gelu_erf", "gelu_tanh", "silu" or "relu".
         w_gate: The gate's `[K, N]`, if it is a separate array.
         bias: One for each column of `w`.
@@ -126,6 +131,7 @@ def linear_glu(
     )  # fmt: skip
 
 
+@jitted(a=operand, b=operand)
 def matmul_shared(
     a: ArrayLike,
     b: ArrayLike,
@@ -203,7 +209,9 @@ def _multiply(
         a, *(w for w, _ in dropped), *biases,
         product=product, implementation=implementation, uncovered=_uncovered(product, dtype),
     )  # fmt: skip
-    return y.squeeze(tuple(vectors)) if vectors else y
+    y = y.squeeze(tuple(vectors)) if vectors else y
+    given = jax.tree.leaves([left[1], named_weights, named_biases])
+    return y if preferred is not None else weak_after(activation, y, *given)
 
 
 def _check_shapes(a_name: str, a: Array, b_name: str, weights: Sequence[Array], gate: Gate) -> None:

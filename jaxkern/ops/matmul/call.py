@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxkern._core.library import target_name
+from jaxkern._core.custom_call import call_target
 from jaxkern.ops.matmul.product import Product
 
 ALIGNMENT = 8  # TMA needs lines of 16-bit elements to start on multiples of 16 bytes
@@ -76,7 +76,9 @@ def call_kernel(*operands: Array, kernel: str, product: Product, hopper: bool) -
         floats = _copies(a, weights, a_transposed, b_transposed, product.is_highest)
         floats += _partial_sums(product.sides * halves * math.prod(shapes[0]), size(k))
         types.append(jax.ShapeDtypeStruct((floats,), jnp.float32))
-    results = jax.ffi.ffi_call(target_name(kernel), types)(
+    results = call_target(
+        kernel,
+        types,
         a,
         *weights,
         *biases,

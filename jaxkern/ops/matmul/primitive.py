@@ -17,12 +17,14 @@ from jaxkern._core.derivatives import nonzero
 from jaxkern._core.explicit_mesh import explicit_mesh, lower_per_shard
 from jaxkern._core.library import LIBRARIES
 from jaxkern._core.origins import before_swapping
+from jaxkern._core.platforms import local_gpus
 from jaxkern._core.primitive import Implementation, Operation
+from jaxkern._core.remat import StandIn, checkpoint_as
 from jaxkern._core.types import broadcast_to, mesh_of, result_type, spec_of, with_size
 from jaxkern.ops.matmul.call import call_kernel
 from jaxkern.ops.matmul.choice import kernel_pays
 from jaxkern.ops.matmul.epilogue import epilogue_tangent
-from jaxkern.ops.matmul.product import Product, formula
+from jaxkern.ops.matmul.product import Product, activate, formula
 
 
 def _results(*operands: ShapedArray, product: Product) -> list[ShapedArray]:
@@ -41,6 +43,7 @@ class _ProductKernel(Operation):
         ad.primitive_jvps[self] = self._jvp
         ad.primitive_transposes[self] = self._transpose
         partial_eval.dce_rules[self] = self._drop_unused_saves
+        checkpoint_as(self, _as_dot_general)
 
     def batch(
         self, vmap: Any, operands: Sequence[Array], dims: Sequence[int | None], /, **params: Any
@@ -114,10 +117,12 @@ class _ProductKernel(Operation):
         return [y, *zs], [dy, *dzs]
 
     def _transpose(
-        self, cotangents: Sequence[Any], a: Any, b: Any, *, product: Product, **params: Any
+        self, cotangents: Sequence[Any], *operands: Any, product: Product, **params: Any
     ) -> list[Any]:
-        """Only bare products are linear. The transpose in one operand multiplies by the other."""
-        (g,) = cotangents
+        """The transpose of a bare product in one operand multiplies by the other."""
+        if not product.is_bare or all(map(ad.is_undefined_primal, operands)):
+            return self.transpose_formula(cotangents, *operands, product=product, **params)
+        (g,), (a, b) = cotangents, operands
         if type(g) is ad.Zero:
             return [None, None]
         of_a = ad.is_undefined_primal(a)
@@ -148,7 +153,7 @@ class _ProductKernel(Operation):
     ) -> Any:
         product, implementation = params["product"], params["implementation"]
         avals: Any = ctx.avals_in
-        hopper = self.name == "matmul" and _targets_hopper(ctx)
+        hopper = self.name == "matmul" and LIBRARIES[platform].runs_sm90(local_gpus(ctx))
         may_choose = implementation is None and self.name == "matmul"
         if may_choose and not (hopper and kernel_pays(product, avals)):
             raise Uncovered("that is faster than XLA's")
@@ -188,11 +193,26 @@ class _ProductKernel(Operation):
         return lower_per_shard(ctx, shard, operands, inputs, list(map(spec_of, ctx.avals_out)))
 
 
-def _targets_hopper(ctx: mlir.LoweringRuleContext) -> bool:
-    """With no GPU to ask, as when exporting from a CPU, it is assumed: the kernel checks again."""
-    backend: Any = ctx.module_context.backend
-    devices = backend.local_devices() if backend is not None and backend.platform == "gpu" else []
-    return "90a" in LIBRARIES["cuda"].status and all(d.compute_capability == "9.0" for d in devices)
+def _as_dot_general(*, product: Product, implementation: Implementation) -> StandIn:
+    """As in plain JAX, a policy that saves products keeps z, and the activation is run again."""
+
+    def axes(labels: Sequence[str]) -> tuple[tuple[int, ...], ...]:
+        return tuple(tuple(map(side.index, labels)) for side in (product.a, product.b))
+
+    def restore(*kept: Array) -> list[Array]:
+        if not product.save:
+            return list(kept)
+        return [activate(kept, product.activation, product.gate, None), *kept]
+
+    shared = [label for label in product.a if label in product.b]
+    summed, batch = ([c for c in shared if (c in product.out) == flag] for flag in (False, True))
+    params = {
+        "dimension_numbers": (axes(summed), axes(batch)),
+        "precision": product.precision,
+        "preferred_element_type": product.dtype,
+        "out_sharding": product.sharding,
+    }
+    return StandIn(lax.dot_general_p, params, product.sides if product.save else 1, restore)
 
 
 def _absorb_transposes(

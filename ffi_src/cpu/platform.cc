@@ -1,0 +1,7 @@
+#include "bindings/manifest.h"
+
+namespace jaxkern {
+
+void describe_platform(Manifest&) {}
+
+}  // namespace jaxkern

@@ -1,0 +1,302 @@
+"""Under JAX's less common features, every op behaves as the plain `jnp` function would."""
+
+import re
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import export, lax
+from jax.experimental import checkify, compute_on, jet
+from jax.sharding import AxisType
+
+import jaxkern
+from op_table import PLAIN, ROWS
+from support import (
+    PLATFORM,
+    assert_close,
+    assert_same_bits,
+    kernels_in,
+    lower_for,
+    needs_cuda_build,
+)
+from test_transforms import Subject, batch_mesh
+
+pytestmark = pytest.mark.default_flags
+
+
+def rows(keep=lambda row: True):
+    return pytest.mark.parametrize("row", list(filter(keep, ROWS)), ids=lambda row: row.name)
+
+
+def plain(row):
+    return PLAIN[row.name][0] if row.name in PLAIN else partial(row.function, implementation="xla")
+
+
+@pytest.fixture
+def subject(row, rng):
+    return Subject(row, rng)
+
+
+def on_host(f):
+    decorator = getattr(compute_on, "compute_on2", compute_on.compute_on)  # its name in JAX 0.10
+    return decorator(f, compute_type="device_host", out_memory_spaces=jax.memory.Space.Device)
+
+
+@rows()
+def test_host_offloading(row, subject):
+    build = subject.on_floats(subject.value_and_gradient)
+    expected = jax.jit(build(plain(row)))(*subject.arrays)
+    jax.jit(build(row.function)).trace(*subject.arrays)  # which must not be taken from a cache
+    offloaded = build(on_host(row.function))
+    assert not kernels_in(lower_for("cuda", offloaded, *subject.arrays))
+    assert_close(jax.jit(offloaded)(*subject.arrays), expected)
+    with pytest.raises(NotImplementedError, match="offloaded to the host"):
+        lower_for("cuda", on_host(partial(row.function, implementation="ffi")), *subject.arrays)
+
+
+@rows()
+def test_arrays_in_host_memory_get_the_formula(row, subject):
+    def f(*arrays):
+        return row.function(*jax.device_put(arrays, jax.memory.Space.Host))
+
+    def outcome(g):
+        try:
+            return kernels_in(lower_for("cuda", g, *subject.arrays))
+        except (TypeError, ValueError) as error:  # JAX's own constants are on the device
+            assert "memory" in str(error)
+            return set()
+
+    assert outcome(f) == set()
+
+
+def cast_floats(subject, arrays, kind, among):
+    pairs = enumerate(zip(subject.is_float, arrays, strict=True))
+    return [lax.pcast(a, "batch", to=kind) if flag and n in among else a for n, (flag, a) in pairs]
+
+
+@rows()
+@pytest.mark.parametrize("among", [[0], range(3)], ids=["first", "all"])
+@pytest.mark.parametrize("inside", ["shard_map", "explicit"])
+def test_unreduced_arrays(row, subject, among, inside):
+    """Each of four shards holds a quarter of the value."""
+
+    def quarters(*arrays):
+        cast = cast_floats(subject, arrays, "varying", among)
+        scaled = [a if a is b else a / 4 for a, b in zip(cast, arrays, strict=True)]
+        return cast_floats(subject, scaled, "unreduced", among)
+
+    def manual(*arrays):
+        return lax.psum(row.function(*quarters(*arrays)), "batch")
+
+    def explicit(*arrays):
+        pairs = enumerate(subject.is_float)
+        specs = tuple(jax.P(unreduced={"batch"}) if f and n in among else jax.P() for n, f in pairs)
+        split = jax.shard_map(lambda *xs: tuple(quarters(*xs)), out_specs=specs)
+        return jax.reshard(row.function(*split(*arrays)), jax.P())
+
+    if (inside, row.name, jax.__version_info__ < (0, 11)) == ("explicit", "add_broadcast", True):
+        pytest.skip("this JAX cannot broadcast an unreduced array")
+    expected = plain(row)(*subject.arrays)
+    with jax.set_mesh(batch_mesh(AxisType.Explicit)):
+        f = jax.jit(jax.shard_map(manual, out_specs=jax.P()) if inside == "shard_map" else explicit)
+        arrays = jax.device_put(subject.arrays, jax.P())
+        if row.name.startswith(("add", "stack")) and len(among) > 1:
+            assert_close(f(*arrays), expected)
+        else:
+            with pytest.raises(TypeError, match="cannot take unreduced arrays"):
+                f(*arrays)
+
+
+@rows()
+@pytest.mark.parametrize("among", [[1], range(3)], ids=["second", "all"])
+def test_reduced_arrays(row, subject, among):
+    """They hold the whole value on every shard. Only their gradients are unreduced."""
+
+    def reducing(op):
+        def f(*arrays):
+            pairs = enumerate(zip(subject.is_float, arrays, strict=True))
+            spec = jax.P(reduced={"batch"})
+            cast = [jax.reshard(a, spec) if flag and n in among else a for n, (flag, a) in pairs]
+            return jax.reshard(op(*cast), jax.P())
+
+        return f
+
+    build = subject.on_floats(subject.value_and_gradient)
+    expected = jax.jit(build(plain(row)))(*subject.arrays)
+    with jax.set_mesh(batch_mesh(AxisType.Explicit)):
+        arrays = jax.device_put(subject.arrays, jax.P())
+        try:
+            actual = jax.jit(build(reducing(row.function)))(*arrays)
+        except Exception as error:
+            assert "reduced" in str(error)
+            with pytest.raises(Exception, match="reduced"):
+                jax.jit(build(reducing(plain(row))))(*arrays)
+        else:
+            assert_close(actual, expected)
+
+
+@needs_cuda_build
+@rows()
+def test_one_export_for_several_platforms(row, subject):
+    exporter = export.export(
+        jax.jit(row.function),
+        platforms=["tpu", "cpu", "cuda"],
+        disabled_checks=jaxkern.export_checks(),
+    )
+    exported = export.deserialize(exporter(*subject.arrays).serialize(vjp_order=1))
+    build = subject.on_floats(subject.value_and_gradient)
+    expected = jax.jit(build(plain(row)))(*subject.arrays)
+    for platform in {"cpu", PLATFORM}:
+        arrays = jax.device_put(subject.arrays, jax.devices(platform)[0])
+        compiled = jax.jit(build(exported.call)).lower(*arrays).compile()
+        assert_close(compiled(*arrays), expected)
+        direct = jax.jit(build(row.function)).lower(*arrays).compile()
+        assert kernels_in(compiled) == kernels_in(direct)
+
+
+POLICIES = {
+    "dots": jax.checkpoint_policies.dots_saveable,
+    "no_batch_dims": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
+    "offload": jax.checkpoint_policies.offload_dot_with_no_batch_dims("device", "pinned_host"),
+    "nothing": jax.checkpoint_policies.nothing_saveable,
+}
+
+
+def count_products(program):
+    text = str(program)
+    fused_pairs = len(re.findall(r"gate='separate'", text))
+    return len(re.findall(r"= (?:dot_general|matmul|matmul_shared)\[", text)) + fused_pairs
+
+
+@rows(lambda row: row.name.startswith(("matmul", "linear_glu")))
+@pytest.mark.parametrize("policy", POLICIES)
+def test_checkpoint_policies_see_products(row, subject, policy):
+    def build(op):
+        def transform(f):
+            step = jax.checkpoint(lambda floats: jnp.sin(f(floats)), policy=POLICIES[policy])
+
+            def scanned(floats):
+                stacked = [jnp.stack([value, 0.9 * value]) for value in floats]
+                return lax.scan(lambda _, layer: (None, step(layer)), None, stacked)[1].sum(0)
+
+            return jax.value_and_grad(subject.loss(scanned))
+
+        return jax.jit(subject.on_floats(transform)(op))
+
+    ours = build(partial(row.function, implementation=row.implementation_on(PLATFORM)))
+    programs = [f.trace(*subject.arrays).jaxpr for f in (ours, build(plain(row)))]
+    assert count_products(programs[0]) == count_products(programs[1])
+    assert ("<host>" in str(programs[0])) == ("<host>" in str(programs[1]))
+    assert_close(ours(*subject.arrays)[1], build(plain(row))(*subject.arrays)[1])
+
+
+def test_a_saved_product_keeps_its_pre_activation_alone(rng):
+    def layer(x, w):
+        return jnp.sin(jaxkern.linear_glu(x, w, activation="silu"))
+
+    f = jax.checkpoint(layer, policy=POLICIES["dots"])
+    pull = jax.eval_shape(lambda *xs: jax.vjp(f, *xs)[1], jnp.ones((5, 3)), jnp.ones((3, 8)))
+    assert sorted(leaf.shape for leaf in jax.tree.leaves(pull)) == [(3, 8), (5, 3), (5, 8)]
+
+
+@rows()
+@pytest.mark.parametrize("implementation", [None, "xla"])
+def test_weak_types(row, subject, implementation):
+    weak = [
+        jnp.full(a.shape, 0.5) if is_float else a
+        for is_float, a in zip(subject.is_float, subject.arrays, strict=True)
+    ]
+    op = partial(row.function, implementation=implementation)
+    for arrays in (weak, [subject.arrays[0], *weak[1:]], [weak[0], *subject.arrays[1:]]):
+        floats = [a for is_float, a in zip(subject.is_float, arrays, strict=True) if is_float]
+        expected = all(jax.typeof(a).weak_type for a in floats)
+        if row.name in PLAIN:
+            expected = jax.eval_shape(plain(row), *arrays).weak_type
+        assert jax.eval_shape(op, *arrays).weak_type == expected
+    assert op(*weak).weak_type == jax.eval_shape(op, *weak).weak_type
+
+
+@rows(lambda row: row.name in PLAIN and PLAIN[row.name][1])
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+def test_linear_transpose(row, subject, dtype):
+    def convert(array):
+        return (array * 2**26).astype(dtype) if array.dtype != dtype == "int32" else array
+
+    arrays, cotangent = list(map(convert, subject.arrays)), convert(subject.cotangent)
+    if dtype == "int32" and "glu" in row.name:
+        pytest.skip("an activation makes floats of integers")
+
+    def transposed(op, linear):
+        def f(chosen):
+            return op(*(chosen.get(n, array) for n, array in enumerate(arrays)))
+
+        return jax.linear_transpose(f, {n: arrays[n] for n in linear})(cotangent)
+
+    ours = partial(row.function, implementation=row.implementation_on(PLATFORM))
+    for linear in PLAIN[row.name][1]:
+        actual = transposed(ours if dtype == "float32" else row.function, linear)
+        check = assert_close if dtype == "float32" else assert_same_bits
+        check(actual, transposed(plain(row), linear))
+
+
+@rows(lambda row: row.name in ("geglu", "snake", "matmul_sigmoid"))
+def test_linear_transpose_refuses_what_is_not_linear(row, subject):
+    f = jax.linear_transpose(lambda x: row.function(x, *subject.arrays[1:]), subject.arrays[0])
+    with pytest.raises((NotImplementedError, AssertionError)):  # as plain JAX does
+        f(subject.cotangent)
+
+
+@rows()
+def test_checkify_sees_inside_the_formula(row, subject):
+    checked = checkify.checkify(partial(row.function, implementation="xla"), checkify.float_checks)
+    error, result = jax.jit(checked)(*subject.arrays)
+    assert error.get() is None
+    assert_close(result, plain(row)(*subject.arrays))
+
+
+@rows(lambda row: row.name in ("snake", "geglu", "add", "stack", "gather", "linear_glu"))
+def test_jet_takes_the_formula(row, subject):
+    def f(x):
+        return row.function(x, *subject.arrays[1:], implementation="xla")
+
+    x, dx = subject.arrays[0], subject.tangents[0]
+    assert_close(jet.jet(f, [x], [[dx]])[1][0], jax.jvp(f, [x], [dx])[1])
+
+
+@rows()
+@pytest.mark.parametrize("implementation", [None, "xla"])
+def test_an_eager_call_is_one_program_that_is_traced_once(row, subject, rng, implementation):
+    events = []
+
+    def listen(event, *_, **__):
+        events.append(event.rpartition("/")[2])
+
+    jax.clear_caches()
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        row.function(*subject.arrays, implementation=implementation)
+        assert events.count("backend_compile_duration") == 1
+        events.clear()
+        row.function(*(o.sample(rng) for o in row.operands), implementation=implementation)
+        assert events == []
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def test_options_that_compare_equal_are_told_apart():
+    x, index = jnp.ones(1), jnp.array([5])
+    for fill in (0.0, -0.0, np.nan, np.float32(2), np.array(3.0), jnp.array(4.0)):
+        assert_same_bits(jaxkern.gather(x, index, 0, fill_value=fill), np.float32([fill]))
+    jaxkern.glu(jnp.ones(2), gate_first=True)
+    with pytest.raises(TypeError, match="gate_first must be True or False"):
+        jaxkern.glu(jnp.ones(2), gate_first=1)
+
+
+def test_a_filter_that_is_changed_in_place_takes_effect():
+    taps, x = np.float32([1, 0]), jnp.zeros((3, 1)).at[:].set(jnp.pi)
+    f = partial(jaxkern.anti_alias_snake, x, 1.0, down_filter=taps)
+    before = f()
+    taps *= 2
+    assert_close(f(), 2 * before)
