@@ -41,6 +41,15 @@ def rng(request):
 
 
 @pytest.fixture
+def every_kernel():
+    """The GPU's kernels, or on a CPU the naive launchers for those that it lacks."""
+    import naive  # which starts a backend, and so must follow the settings above
+
+    with naive.kernels_on_this_platform():
+        yield
+
+
+@pytest.fixture
 def x64():
     with jax.enable_x64():
         yield

@@ -191,3 +191,8 @@ def test_a_build_whose_cuda_compiler_failed_says_why(monkeypatch, tmp_path):
     (tmp_path / "cuda_build_failure.txt").write_text("no CUDA compiler worked")
     monkeypatch.setattr(library, "_find", lambda name: next(tmp_path.glob(name), None))
     assert "CPU-only build, because no CUDA compiler worked" in library._load("cuda").status
+
+
+def test_the_cpu_has_no_product_kernel_and_says_so():
+    with pytest.raises(NotImplementedError, match="no matmul kernel for cpu"):
+        lower_for("cpu", lambda x: jaxkern.matmul(x, x.T, implementation="ffi"), X)

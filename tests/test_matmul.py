@@ -1,6 +1,7 @@
-"""The matrix products against torch in float64. On a CPU this tests their rules, not a kernel."""
+"""The matrix products against torch in float64. A CPU runs them on the naive launchers."""
 
 import re
+from contextlib import nullcontext
 from functools import partial
 
 import jax
@@ -9,10 +10,12 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType
 
+import naive
 import torch_reference as reference
 from jaxkern import linear_glu, matmul, matmul_shared, matmul_sigmoid
 from jaxkern._core.library import LIBRARIES
 from jaxkern.bench.timer import kernel_times
+from jaxkern.ops.matmul import call
 from support import (
     FLOATS,
     GATED_SIZES,
@@ -30,9 +33,14 @@ from support import (
 )
 
 torch = reference.torch
-OURS = "ffi" if PLATFORM == "cuda" else None
+pytestmark = pytest.mark.usefixtures("every_kernel")
+OURS = "ffi"
 exact = partial(matmul, precision="highest", implementation=OURS)
 exact_glu = partial(linear_glu, precision="highest", implementation=OURS)
+
+
+# What a CPU runs for users is the formula, under the primitive's own derivative rules.
+ROUTES = [nullcontext] if PLATFORM == "cuda" else [nullcontext, naive.formulas]
 
 
 def check(rng, ours, theirs, shapes, dtype, *, rounds_in_between=False):
@@ -41,12 +49,13 @@ def check(rng, ours, theirs, shapes, dtype, *, rounds_in_between=False):
     primals, tangents = ([normal(rng, s, dtype, depth**-0.25) for s in shapes] for _ in range(2))
     result = jax.eval_shape(ours, *primals)
     seeds = tangents, normal(rng, result.shape, dtype).astype(result.dtype)
-    value, *rest = derivatives(ours, primals, *seeds)
     expected_value, *expected_rest = reference.derivatives(theirs, primals, *seeds)
-    assert_close(value, expected_value)
-    assert_close(
-        rest, expected_rest, max(1e-5, rounds_in_between * 2 * float(jnp.finfo(dtype).eps))
-    )
+    tolerance = max(1e-5, rounds_in_between * 2 * float(jnp.finfo(dtype).eps))
+    for route in ROUTES:
+        with route():
+            value, *rest = derivatives(ours, primals, *seeds)
+        assert_close(value, expected_value)
+        assert_close(rest, expected_rest, tolerance)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -336,9 +345,32 @@ def test_none_chooses_the_kernel_on_hopper_where_it_pays(size, dtype, options, p
     assert ("jaxkern_matmul" in text) == (pays and may_be_hopper)
 
 
-def test_the_cpu_has_no_kernel_and_says_so():
-    with pytest.raises(NotImplementedError, match="no matmul kernel for cpu"):
-        lower_for("cpu", partial(matmul, implementation="ffi"), np.eye(2), np.eye(2))
+MISTAKES = {
+    "swapped operands": lambda a, b, *rest, **kw: ((b, a, *rest), kw),
+    "a flipped transpose": lambda *xs, **kw: (xs, kw | {"b_transposed": not kw["b_transposed"]}),
+    "a dropped bias": lambda *xs, **kw: (xs[:2], kw | {"bias": "none"}),
+}
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_a_mistake_in_the_custom_call_is_caught(monkeypatch, rng, mistake):
+    """The matrices are square, so that only the values can tell."""
+    original = call.call_target
+
+    def mistaken(target, types, *operands, **attributes):
+        operands, attributes = MISTAKES[mistake](*operands, **attributes)
+        return original(target, types, *operands, **attributes)
+
+    def run():
+        shapes = [(16, 16), (16, 16), (16,)]
+        check(
+            rng, lambda a, b, c: exact(a, b, bias=c), lambda a, b, c: a @ b + c, shapes, "float32"
+        )
+
+    run()
+    monkeypatch.setattr(call, "call_target", mistaken)
+    with pytest.raises(AssertionError, match="array 0 is off by"):
+        run()
 
 
 @pytest.mark.parametrize(
@@ -420,7 +452,7 @@ GLU = partial(linear_glu, activation="silu")
 
 
 @pytest.mark.parametrize(
-    ("call", "error", "message"),
+    ("attempt", "error", "message"),
     [
         (lambda: matmul(A, A), ValueError, r"a \(2, 3\) and b \(2, 3\) must agree on the size"),
         (lambda: matmul(2.0, W), ValueError, "at least one axis"),
@@ -449,9 +481,9 @@ GLU = partial(linear_glu, activation="silu")
         (lambda: GLU(A, W, w_gate=W, gate_first=True), ValueError, "cannot go with w_gate"),
     ],
 )
-def test_bad_arguments(call, error, message):
+def test_bad_arguments(attempt, error, message):
     with pytest.raises(error, match=message):
-        call()
+        attempt()
 
 
 @pytest.mark.parametrize("activation", reference.ACTIVATIONS)

@@ -9,10 +9,11 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as numpy_st
 
 import jaxkern
+import naive
 import torch_reference as reference
 from jaxkern._core.types import with_size
 from op_table import stacking
-from support import FLOATS, PLATFORM, assert_close, derivatives, normal, wide
+from support import FLOATS, assert_close, derivatives, normal, wide
 from test_gather import torch_take
 
 torch = reference.torch
@@ -162,5 +163,5 @@ def test_products(rng, batches, size, dtype, activation, is_gated, has_bias):
     left, right = batches.input_shapes
     shapes = [(*left, m, k), (*right, k, n), (n,)][: 2 + has_bias]
     primals = [normal(rng, shape, dtype, k**-0.25) for shape in shapes]
-    implementation = "ffi" if PLATFORM == "cuda" else None
-    check(rng, ours, theirs, primals, implementation=implementation, roundings=2 * bool(activation))
+    with naive.kernels_on_this_platform():
+        check(rng, ours, theirs, primals, roundings=2 * bool(activation))

@@ -194,8 +194,7 @@ def test_the_count_of_gathered_elements():
 
 def compile_for_mock_gpus(kind):
     """Runs in a new process, which sees one GPU as four."""
-    products.kernel_pays = products._targets_hopper = lambda *_: True
-    jax.config.update("jax_disable_most_optimizations", True)
+    products.kernel_pays = Library.runs_sm90 = lambda *_: True
     mesh = make_mesh(kind, jax.devices())
     for name in [name for name, its_kind in SETTINGS if its_kind == kind]:
         layout = LAYOUTS[name]

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from contextlib import nullcontext
 from functools import partial
 
 import jax
@@ -10,14 +11,31 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType
 
+import naive
 from jaxkern._core.library import LIBRARIES
 from op_table import ROWS
-from support import assert_close, assert_same_bits, kernels_in, lower_for, normal, run_python
+from support import (
+    PLATFORM,
+    assert_close,
+    assert_same_bits,
+    kernels_in,
+    lower_for,
+    normal,
+    run_python,
+)
 
-pytestmark = [
-    pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name),
-    pytest.mark.default_flags,
-]
+pytestmark = pytest.mark.default_flags
+
+SETTINGS = {row.name: (row, nullcontext) for row in ROWS}
+if PLATFORM == "cpu":
+    SETTINGS |= {f"{r.name} naive": (r, naive.kernels) for r in ROWS if "cpu" in r.formula_on}
+
+
+@pytest.fixture(params=SETTINGS)
+def row(request):
+    row, setting = SETTINGS[request.param]
+    with setting():
+        yield row
 
 
 class Subject:
@@ -65,11 +83,13 @@ class Subject:
             return build(partial(self.row.function, implementation=implementation))
 
         on_gpu = (mesh_devices() if mesh else jax.devices())[0].platform == "gpu"
-        implementation, kernels = self.row.route(passes, "cuda" if on_gpu else "cpu", mesh)
+        platform = "cuda" if on_gpu or naive.IN_USE.value else "cpu"
+        implementation, kernels = self.row.route(passes, platform, mesh)
         compiled = jax.jit(using(implementation)).lower(*arrays).compile()
         assert_close(compiled(*arrays), jax.jit(using("xla"))(*arrays))
         assert kernels_in(compiled) == kernels
-        if LIBRARIES["cuda"].kernels:
+        # Where the two routes differ, a CPU runs both. Elsewhere a lowering shows the GPU's.
+        if LIBRARIES["cuda"].kernels and not on_gpu and ("cpu" not in self.row.formula_on or mesh):
             implementation, kernels = self.row.route(passes, "cuda", mesh)
             assert kernels_in(lower_for("cuda", using(implementation), *arrays)) == kernels
         return compiled

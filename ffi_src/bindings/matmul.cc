@@ -1,4 +1,4 @@
-#ifdef JAXKERN_CUDA
+#if defined(JAXKERN_CUDA) || defined(JAXKERN_NAIVE)
 
 #include "common/matmul.h"
 

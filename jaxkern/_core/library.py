@@ -122,9 +122,11 @@ def _why_missing(platform: str) -> str:
 
 def _load(platform: str) -> Library:
     path = _find(f"libjaxkern_{platform}.so")
-    if path is None:
-        return Library(_why_missing(platform))
+    return load(path, platform) if path else Library(_why_missing(platform))
 
+
+def load(path: Path, platform: str) -> Library:
+    """Registers the targets of the library at `path`, unless that could break JAX."""
     manifest = _Manifest()
     try:
         ctypes.CDLL(str(path)).jaxkern_manifest(ctypes.byref(manifest))
