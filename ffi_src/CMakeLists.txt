@@ -1,5 +1,5 @@
 # Builds libjaxkern_cpu.so and libjaxkern_cuda.so: plain shared libraries that link neither Python
-# nor a CUDA driver. Each is the bindings plus one platform's kernels.
+# nor a CUDA driver. Each is the call layer, the bindings and one platform's kernels.
 cmake_minimum_required(VERSION 3.26)
 project(jaxkern LANGUAGES CXX)
 
@@ -32,19 +32,30 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
-include_directories(.)
+include_directories(. include)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>"
                     "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>")
 
+# A file's name says which library it is for, so a new family needs no change here:
+#   cpu*.cc            the CPU's
+#   *.cu and cuda*.cc  CUDA's
+#   sm90/*             CUDA's, compiled for Hopper alone
+#   any other *.cc     each library that has a file from the same folder
 function(add_platform platform)
-  file(GLOB sources CONFIGURE_DEPENDS ${platform}/*.cc ${platform}/*.cu bindings/*.cc)
+  list(TRANSFORM ARGN PREPEND "ops/*/" OUTPUT_VARIABLE in_ops)
+  list(TRANSFORM ARGN PREPEND "xla/" OUTPUT_VARIABLE in_xla)
+  file(GLOB sources CONFIGURE_DEPENDS ${in_ops} ${in_xla})
+  list(TRANSFORM sources REPLACE "[^/]+$" "*.cc" OUTPUT_VARIABLE neighbours)
+  list(REMOVE_DUPLICATES neighbours)
+  file(GLOB shared CONFIGURE_DEPENDS ${neighbours})
+  list(FILTER shared EXCLUDE REGEX "/(cpu|cuda)[^/]*$")
   set(library jaxkern_${platform})
-  add_library(${library} MODULE ${sources})
+  add_library(${library} MODULE ${sources} ${shared})
   target_include_directories(${library} SYSTEM PRIVATE "${xla_include}")
   install(TARGETS ${library} DESTINATION jaxkern)
 endfunction()
 
-add_platform(cpu)
+add_platform(cpu cpu*.cc)
 # Vectors cross only inlined calls, so GCC's notes on their calling convention do not apply.
 target_compile_options(jaxkern_cpu PRIVATE -Wno-psabi -fno-math-errno -fno-trapping-math)
 if(JAXKERN_SANITIZE)
@@ -78,16 +89,17 @@ if(JAXKERN_STRICT)
   add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-spills,--warning-as-error>")
 endif()
 
-add_platform(cuda)
+add_platform(cuda *.cu cuda*.cc)
 if(JAXKERN_CUDA_ARCHITECTURES MATCHES "(^|;)90a")
   # These kernels use instructions that no other chip has, earlier or later.
   find_in_python(cutlass_include cutlass_library/source/include)
-  add_library(hopper OBJECT cuda/hopper/matmul.cu cuda/hopper/plan.cc cuda/hopper/tf32.cu)
-  target_include_directories(hopper SYSTEM PRIVATE "${cutlass_include}")
-  set_target_properties(hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
-  target_link_libraries(jaxkern_cuda PRIVATE hopper)
-  target_compile_definitions(jaxkern_cuda PRIVATE JAXKERN_HOPPER)
-  list(APPEND cuda_targets hopper)
+  file(GLOB sources CONFIGURE_DEPENDS ops/*/sm90/*.cu ops/*/sm90/*.cc)
+  add_library(sm90 OBJECT ${sources})
+  target_include_directories(sm90 SYSTEM PRIVATE "${cutlass_include}")
+  set_target_properties(sm90 PROPERTIES CUDA_ARCHITECTURES 90a-real)
+  target_link_libraries(jaxkern_cuda PRIVATE sm90)
+  target_compile_definitions(jaxkern_cuda PRIVATE JAXKERN_SM90)
+  list(APPEND cuda_targets sm90)
 endif()
 list(JOIN JAXKERN_CUDA_ARCHITECTURES " " architectures)
 foreach(target jaxkern_cuda ${cuda_targets})

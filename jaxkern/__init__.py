@@ -3,11 +3,11 @@
 from jaxkern._core.export import export_checks
 from jaxkern.ops.add import add
 from jaxkern.ops.gather import gather, take_along_axis
+from jaxkern.ops.gather.last_token import last_token
 from jaxkern.ops.glu import geglu, glu, swiglu
-from jaxkern.ops.last_token import last_token
 from jaxkern.ops.matmul import linear_glu, matmul, matmul_shared, matmul_sigmoid
-from jaxkern.ops.resampling import kaiser_sinc_filter
 from jaxkern.ops.snake import anti_alias_snake, snake
+from jaxkern.ops.snake.resampling import kaiser_sinc_filter
 from jaxkern.ops.stack import stack
 
 __all__ = [

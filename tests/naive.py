@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 from unittest import mock
 
 import jax
@@ -22,21 +23,25 @@ from support import PLATFORM, ROOT
 
 REAL = library.LIBRARIES["cpu"]
 SOURCE = ROOT / "ffi_src"
-INCLUDES = [f"-I{SOURCE}", "-isystem", jax.ffi.include_dir()]
+INCLUDES = [f"-I{SOURCE}", f"-I{SOURCE}/include", "-isystem", jax.ffi.include_dir()]
 
 # JAX's caches tell its values apart, so no other test is handed a program that was lowered here.
 IN_USE = jax.make_user_context(False)
 
 
 def sources():
-    shared = [SOURCE / "bindings" / name for name in ("array.cc", "call.cc", "matmul.cc")]
-    return [*shared, SOURCE / "cpu/platform.cc", *ROOT.glob("tests/**/naive.cc")]
+    """The call layer, and each `naive.cc` with the binding of its family."""
+    launchers = sorted(ROOT.glob("tests/**/naive.cc"))
+    bindings = [
+        SOURCE / path.parent.relative_to(ROOT / "tests") / "binding.cc" for path in launchers
+    ]
+    return [*sorted(SOURCE.glob("xla/*.cc")), *filter(Path.exists, bindings), *launchers]
 
 
 def build(path):
     def compile_one(numbered):
         output = path.with_suffix(f".{numbered[0]}.o")
-        flags = ["-std=c++20", "-fPIC", "-fvisibility=hidden", "-DJAXKERN_NAIVE", *INCLUDES]
+        flags = ["-std=c++20", "-fPIC", "-fvisibility=hidden", *INCLUDES]
         subprocess.run(["g++", *flags, "-c", numbered[1], "-o", output], check=True)
         return output
 
@@ -58,7 +63,7 @@ def load():
             build(path)
     naive = library.load(path, "cpu")
     assert naive.kernels, naive.status
-    return replace(REAL, kernels=REAL.kernels | naive.kernels, has_sm90=True)
+    return replace(REAL, targets=REAL.targets | naive.targets, has_sm90=True)
 
 
 @contextmanager

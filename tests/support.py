@@ -1,5 +1,6 @@
 """Comparisons and probes that the tests share."""
 
+import inspect
 import os
 import re
 import subprocess
@@ -111,6 +112,12 @@ def run_python(*arguments, cwd=ROOT, **environment):
         text=True,
         timeout=600,
     )
+
+
+def run_function(f, *arguments, prelude="", **environment):
+    """Calls a function of a test file in a new interpreter, with `prelude` before any backend."""
+    call = f"runpy.run_path({inspect.getfile(f)!r})[{f.__name__!r}](*{arguments!r})"
+    return run_python("-c", f"import runpy, jax\n{prelude}\n{call}", **environment)
 
 
 def assert_reuses_donated(f, arguments, donated):

@@ -89,3 +89,10 @@ ACTIVATIONS = {
 def glu(x, gate=None, *, activation, axis=-1, gate_first=False):
     value, gate = x.chunk(2, axis)[:: -1 if gate_first else 1] if gate is None else (x, gate)
     return value * ACTIVATIONS[activation](gate)
+
+
+def take(x, indices, axis, mode):
+    length = x.shape[axis]
+    indices = torch.from_numpy(np.where(indices < 0, indices + length, indices)).long()
+    picks = torch.take_along_dim(x, indices.clamp(0, length - 1), axis)
+    return picks if mode == "clip" else picks * ((indices >= 0) & (indices < length))

@@ -1,30 +1,33 @@
-// The order in which the blocks of a Hopper product take its tiles.
+// The order in which the blocks of a persistent kernel take its tiles.
 #pragma once
 
 #include <algorithm>
 
-#include "common/divisor.h"
-#include "cuda/hopper/plan.h"
+#include "jaxkern/divisor.h"
 
-namespace jaxkern::hopper {
+namespace jaxkern::sm90 {
 
-// A block's tile. Columns count those of y: half the tile's, if the product is gated.
+// What there is to compute: for each split of the sum, a batch of [m, n].
+struct Problem {
+  int64_t splits, batch, m, n;
+};
+
+// Where a block's tile starts.
 struct Position {
-  int stretch, entry, row, column;
+  int split, entry, row, column;
 };
 
 // Clusters take tiles in turn, down bands of rows, so that those at work together cover a
 // near-square and find each other's operands in the L2 cache.
 class Schedule {
  public:
-  template <class Tile>
-  Schedule(Tile, const MatmulArgs& args, Plan plan)
-      : rows_(Tile::kRows * plan.cluster), columns_(Tile::kColumns / args.sides()) {
-    const int64_t down = ceil_div(args.m, rows_), across = ceil_div(args.n, columns_);
+  // A cluster's tile is `rows` by `columns`.
+  Schedule(Problem problem, int rows, int columns) : rows_(rows), columns_(columns) {
+    const int64_t down = ceil_div(problem.m, rows_), across = ceil_div(problem.n, columns_);
     const int64_t height = std::min<int64_t>(down, kBandRows / rows_);
-    count_ = plan.stretches * args.batch * down * across;
+    count_ = problem.splits * problem.batch * down * across;
     require(count_ < 1 << 30, "too large: ", count_, " tiles");
-    stretch_ = Divisor<uint32_t>(args.batch * down * across);
+    split_ = Divisor<uint32_t>(problem.batch * down * across);
     entry_ = Divisor<uint32_t>(down * across);
     band_ = Divisor<uint32_t>(height * across);
     full_bands_ = down / height;
@@ -35,11 +38,11 @@ class Schedule {
   JAXKERN_INLINE int count() const { return count_; }
 
   __device__ __forceinline__ Position at(int index, int row_in_cluster) const {
-    const auto [stretch, in_stretch] = stretch_.divide(index);
-    const auto [entry, in_entry] = entry_.divide(in_stretch);
+    const auto [split, in_split] = split_.divide(index);
+    const auto [entry, in_entry] = entry_.divide(in_split);
     const auto [band, in_band] = band_.divide(in_entry);
     const auto [column, row] = height_[band >= full_bands_].divide(in_band);
-    return {int(stretch), int(entry), int(band * height_[0].value() + row) * rows_ + row_in_cluster,
+    return {int(split), int(entry), int(band * height_[0].value() + row) * rows_ + row_in_cluster,
             int(column) * columns_};
   }
 
@@ -49,8 +52,8 @@ class Schedule {
   int rows_, columns_;
   int64_t count_;
   unsigned full_bands_;
-  Divisor<uint32_t> stretch_, entry_, band_;  // the tiles in each
-  Divisor<uint32_t> height_[2];               // of a full band and of the last, in tiles
+  Divisor<uint32_t> split_, entry_, band_;  // the tiles in each
+  Divisor<uint32_t> height_[2];             // of a full band and of the last, in tiles
 };
 
-}  // namespace jaxkern::hopper
+}  // namespace jaxkern::sm90

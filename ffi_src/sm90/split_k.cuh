@@ -1,70 +1,58 @@
-// Split-K, for products with too few tiles to fill the GPU. The product's kernel sums each stretch
-// of K into the workspace. A second kernel adds the stretches in order and runs the epilogue, so
-// the bits never vary. A thread takes 4 columns, mostly from the L2 cache.
+// Split-K, for results with too few tiles to fill the GPU. The main kernel sums each split into the
+// workspace. A second kernel adds the splits in order and runs the epilogue, so the bits never
+// vary. A thread of it takes 4 columns, mostly from the L2 cache.
 #pragma once
 
-#include "common/matmul.h"
-#include "cuda/launch.cuh"
-#include "cuda/vector.cuh"
+#include "jaxkern/cuda/launch.cuh"
+#include "jaxkern/epilogue.h"
+#include "jaxkern/workspace.h"
 
-namespace jaxkern::hopper {
+namespace jaxkern::sm90 {
 
-// The same product with no epilogue, and only z: [stretches × batch, m, n] for each side.
-inline MatmulArgs into_partial_sums(MatmulArgs args) {
-  const int64_t pitch = args.sides() * args.n;
-  for (int side = 0; side < args.sides(); ++side) {
-    args.z[side] = {&args.workspace[side * args.n], pitch, args.m * pitch};
-    args.bias[side] = {};
+// The main kernel's epilogue. It only saves z, as [splits × batch, m, sides × n].
+inline Epilogue into_partial_sums(Epilogue out, int splits, Workspace& workspace) {
+  const int64_t pitch = out.sides() * out.n;
+  float* const sums = workspace.take<float>(splits * out.batch * out.m * pitch);
+  for (int side = 0; side < out.sides(); ++side) {
+    out.z[side] = {sums + side * out.n, pitch, out.m * pitch};
+    out.bias[side] = {};
   }
-  args.y = {};
-  args.float_result = true;
-  return args;
-}
-
-template <class T, class Result>
-__global__ void add_stretches_kernel(const __grid_constant__ MatmulArgs args, int stretches) {
-  using Quad = Vector<float>;
-  const int64_t quad = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
-  const int64_t line = quad / (args.n / 4), column = quad % (args.n / 4) * 4;
-  const int64_t entry = line / args.m, row = line % args.m, pitch = args.sides() * args.n;
-  if (entry >= args.batch) return;
-
-  const auto store = [&](const Quad& values, const Matrix& matrix) {
-    Vector<Result, 4> rounded;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) rounded[i] = Result(values[i]);
-    rounded.store(matrix.at<Result>(entry, row, column));
-  };
-  const auto sum = [&](int side) {
-    const float* from = args.workspace.data() + line * pitch + side * args.n + column;
-    Quad z{};
-#pragma unroll 4
-    for (int stretch = 0; stretch < stretches; ++stretch, from += args.batch * args.m * pitch) {
-      const Quad part = Quad::load(from);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) z[i] += part[i];
-    }
-#pragma unroll
-    for (int i = 0; i < 4; ++i) z[i] += args.load_bias<T>(side, entry, column + i);
-    if (args.z[side].data) store(z, args.z[side]);
-    return z;
-  };
-
-  const Quad value = args.gated ? sum(0) : Quad{1, 1, 1, 1};
-  Quad y = sum(args.gated);
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    dispatch_activation(args.activation, [&](auto f) { y[i] = f(y[i]).value; });
-    y[i] *= value[i];
-  }
-  store(y, args.y);
+  out.y = {};
+  out.float_result = true;
+  return out;
 }
 
 template <class T>
-void add_stretches(Executor stream, const MatmulArgs& args, int stretches) {
-  constexpr int kThreads = 256;
-  launch(args.float_result ? add_stretches_kernel<T, float> : add_stretches_kernel<T, T>,
-         {ceil_div(args.batch * args.m * args.n / 4, kThreads), kThreads}, stream, args, stretches);
+__global__ void reduce_splits_kernel(Matrix partial_sums, int splits,
+                                     const __grid_constant__ Epilogue out) {
+  using Quad = Vector<float>;
+  const int64_t quad = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  const int64_t line = quad / (out.n / 4), column = quad % (out.n / 4) * 4;
+  const int64_t entry = line / out.m, row = line % out.m;
+  if (entry >= out.batch) return;
+
+  const auto sum = [&](int side) {
+    const float* from = partial_sums.at<float>(0, line, side * out.n + column);
+    Quad total{};
+#pragma unroll 4
+    for (int split = 0; split < splits; ++split, from += out.batch * partial_sums.batch_stride) {
+      const Quad part = Quad::load(from);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) total[i] += part[i];
+    }
+    return total;
+  };
+  FourColumns<T>::finish(out, entry, row, column, sum(0), out.gated() ? sum(1) : Quad{});
 }
 
-}  // namespace jaxkern::hopper
+// `partial_sums` is the first z of `into_partial_sums`, and `out` the epilogue that it stood in
+// for.
+template <class T>
+void reduce_splits(cudaStream_t stream, const Matrix& partial_sums, int splits,
+                   const Epilogue& out) {
+  constexpr int kThreads = 256;
+  launch(reduce_splits_kernel<T>, {ceil_div(out.batch * out.m * out.n / 4, kThreads), kThreads},
+         stream, partial_sums, splits, out);
+}
+
+}  // namespace jaxkern::sm90

@@ -1,12 +1,16 @@
-// Describes a batch of matrices to TMA, the copy engine.
+// TMA, the engine that copies boxes between a batch of matrices and shared memory.
 #pragma once
 
-#include <cuda.h>
+#include <cutlass/arch/barrier.h>
 
-#include "cuda/hopper/tiles.h"
-#include "cuda/launch.cuh"
+#include <cute/arch/copy_sm90_tma.hpp>
 
-namespace jaxkern::hopper {
+#include "jaxkern/cuda/launch.cuh"
+#include "jaxkern/matrix.h"
+#include "sm90/box.h"
+#include "sm90/element.cuh"
+
+namespace jaxkern::sm90 {
 
 // Through the runtime, so that the library loads on machines with no driver to link to.
 inline auto* tensor_map_encoder() {
@@ -24,19 +28,20 @@ inline auto* tensor_map_encoder() {
   return reinterpret_cast<decltype(cuTensorMapEncodeTiled)*>(function);
 }
 
-// Coordinates are (column, line, batch entry), and a copy moves `box_lines` lines of kLineBytes.
-// Outside the matrix, loads give zeros and stores do nothing.
-inline CUtensorMap make_tensor_map(CUtensorMapDataType type, const Matrix& matrix, int64_t batch,
-                                   int64_t lines, int64_t columns, unsigned box_lines) {
-  const unsigned bytes = type == CU_TENSOR_MAP_DATA_TYPE_UINT16 ? 2 : 4;
+// A copy by this map moves `box_lines` lines of kLineBytes. Outside the matrix, loads give zeros
+// and stores do nothing.
+template <class T>
+CUtensorMap make_tensor_map(const Matrix& matrix, int64_t batch, int64_t lines, int64_t columns,
+                            unsigned box_lines) {
   const cuuint64_t sizes[] = {cuuint64_t(columns), cuuint64_t(lines),
                               cuuint64_t(matrix.batch_stride ? batch : 1)};
-  const cuuint64_t strides[] = {bytes * cuuint64_t(matrix.pitch),
-                                bytes * cuuint64_t(std::max(matrix.batch_stride, matrix.pitch))};
-  const cuuint32_t box[] = {kLineBytes / bytes, box_lines, 1}, steps[] = {1, 1, 1};
+  const cuuint64_t strides[] = {
+      sizeof(T) * cuuint64_t(matrix.pitch),
+      sizeof(T) * cuuint64_t(std::max(matrix.batch_stride, matrix.pitch))};
+  const cuuint32_t box[] = {kLineElements<T>, box_lines, 1}, steps[] = {1, 1, 1};
   CUtensorMap map;
   const CUresult status =
-      tensor_map_encoder()(&map, type, 3, matrix.data, sizes, strides, box, steps,
+      tensor_map_encoder()(&map, Element<T>::kTma, 3, matrix.data, sizes, strides, box, steps,
                            CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                            CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS)
@@ -44,4 +49,33 @@ inline CUtensorMap make_tensor_map(CUtensorMapDataType type, const Matrix& matri
   return map;
 }
 
-}  // namespace jaxkern::hopper
+// Where a box starts. It may be outside the matrix.
+struct Corner {
+  int column, line, entry;
+};
+
+// Counts the bytes that have landed.
+using LoadBarrier = cutlass::arch::ClusterTransactionBarrier;
+
+inline constexpr auto kEvictNormally = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+
+__device__ __forceinline__ void tma_load(const CUtensorMap& map, LoadBarrier& landed, void* to,
+                                         Corner from) {
+  cute::SM90_TMA_LOAD_3D::copy(&map, reinterpret_cast<uint64_t*>(&landed), kEvictNormally, to,
+                               from.column, from.line, from.entry);
+}
+
+// To the same place in each block of the cluster that has its bit in `blocks`.
+__device__ __forceinline__ void tma_multicast(const CUtensorMap& map, LoadBarrier& landed, void* to,
+                                              Corner from, uint16_t blocks) {
+  cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, reinterpret_cast<uint64_t*>(&landed), blocks,
+                                         kEvictNormally, to, from.column, from.line, from.entry);
+}
+
+// `cute::tma_store_wait` tells when `from` may be written again.
+__device__ __forceinline__ void tma_store(const CUtensorMap& map, const void* from, Corner to) {
+  cute::SM90_TMA_STORE_3D::copy(&map, from, to.column, to.line, to.entry);
+  cute::tma_store_arrive();
+}
+
+}  // namespace jaxkern::sm90

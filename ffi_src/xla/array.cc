@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "bindings/call.h"
+#include "jaxkern/call.h"
 
 namespace jaxkern {
 namespace {

@@ -1,10 +1,10 @@
 // The only file that includes XLA: one handler signature serves every binding.
-#include "bindings/call.h"
+#include "jaxkern/call.h"
 
 #include <algorithm>
 
-#include "bindings/manifest.h"
 #include "xla/ffi/api/ffi.h"
+#include "xla/manifest.h"
 
 namespace ffi = xla::ffi;
 
@@ -101,7 +101,13 @@ Array Call::result(std::string_view name) {
   return to_array(name, **buffer, frame_.attributes);
 }
 
-bool Call::has_another_result() const { return results_ < frame_.results.size(); }
+Workspace Call::workspace(DType dtype) {
+  if (results_ >= frame_.results.size()) return {};
+  const Array array = result("the workspace").of(dtype);
+  return {array.data, array.size() * size_of(dtype)};
+}
+
+bool Call::has_attribute(std::string_view name) const { return frame_.attributes.contains(name); }
 
 template <class T>
 T Call::attribute(std::string_view name) const {
@@ -116,6 +122,7 @@ T Call::attribute(std::string_view name) const {
 
 template bool Call::attribute(std::string_view) const;
 template int64_t Call::attribute(std::string_view) const;
+template float Call::attribute(std::string_view) const;
 template std::string_view Call::attribute(std::string_view) const;
 template std::span<const float> Call::attribute(std::string_view) const;
 template std::span<const int64_t> Call::attribute(std::string_view) const;
@@ -160,7 +167,9 @@ std::function<XLA_FFI_Error*(XLA_FFI_CallFrame*)> make_handler(const char* name,
   return [handler](XLA_FFI_CallFrame* frame) { return handler->Call(frame); };
 }
 
-void add_target(const char* name, Handler handler) { targets().push_back({name, handler}); }
+void add_target(const char* name, int version, Handler handler) {
+  targets().push_back({name, version, handler});
+}
 
 // The library's one exported symbol.
 extern "C" [[gnu::visibility("default")]] void jaxkern_manifest(Manifest* manifest) {

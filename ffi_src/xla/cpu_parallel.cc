@@ -1,4 +1,4 @@
-#include "cpu/parallel.h"
+#include "jaxkern/cpu/parallel.h"
 
 #include <algorithm>
 #include <atomic>
@@ -6,7 +6,7 @@
 #include <memory>
 #include <string_view>
 
-#include "common/portable.h"
+#include "jaxkern/portable.h"
 
 namespace jaxkern {
 namespace {

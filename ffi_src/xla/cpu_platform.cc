@@ -1,4 +1,4 @@
-#include "bindings/manifest.h"
+#include "xla/manifest.h"
 
 namespace jaxkern {
 

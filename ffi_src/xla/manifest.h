@@ -1,12 +1,13 @@
-// What Python learns about a library. jaxkern/_core/library.py declares the same layouts.
+// What Python learns about a library. jaxkern/_core/manifest.py declares the same layouts.
 #pragma once
 
-#include "bindings/call.h"
+#include "jaxkern/call.h"
 
 namespace jaxkern {
 
 struct TargetEntry {
   const char* name;
+  int version;
   Handler handler;
 };
 

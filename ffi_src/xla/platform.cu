@@ -2,13 +2,13 @@
 #include <cstdio>
 #include <thread>
 
-#include "bindings/manifest.h"
-#include "cuda/launch.cuh"
+#include "jaxkern/cuda/launch.cuh"
+#include "xla/manifest.h"
 
 namespace jaxkern {
 namespace {
 
-#ifdef JAXKERN_HOPPER
+#ifdef JAXKERN_SM90
 constexpr bool kHasSm90 = true;
 #else
 constexpr bool kHasSm90 = false;
@@ -23,7 +23,7 @@ void probe(int ordinal, Support* support) {
       check(cudaSetDevice(ordinal));
       cudaFuncAttributes attributes;
       check(cudaFuncGetAttributes(&attributes, empty_kernel));
-      support->sm90 = kHasSm90 && device_attribute(cudaDevAttrComputeCapabilityMajor) == 9;
+      support->sm90 = runs_sm90();
     } catch (const std::exception& error) {
       snprintf(support->obstacle, sizeof(support->obstacle), "%s", error.what());
     }
@@ -31,6 +31,8 @@ void probe(int ordinal, Support* support) {
 }
 
 }  // namespace
+
+bool runs_sm90() { return kHasSm90 && device_attribute(cudaDevAttrComputeCapabilityMajor) == 9; }
 
 void describe_platform(Manifest& manifest) { manifest.has_sm90 = kHasSm90, manifest.probe = probe; }
 

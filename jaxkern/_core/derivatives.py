@@ -4,14 +4,14 @@ A non-linear op f is three primitives, where J is its Jacobian at the primal ope
 
     primal     f(*primals)
     tangent    J @ tangents        the primal's JVP; its transpose is the cotangent
-    cotangent  J.T @ cotangent     its transpose is the tangent again
+    cotangent  J.T @ cotangents    its transpose is the tangent again
 
 Only the primals are kept as residuals. The parameter `live` has a flag for each primal, and says
 which tangents come in or which cotangents go out, so zeros are never built. The derivatives of
 J itself, which only second order needs, come from the formula.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import compress
@@ -23,7 +23,9 @@ from jax.core import ShapedArray
 from jax.interpreters import ad, partial_eval
 
 from jaxkern._core.custom_call import CustomCall
-from jaxkern._core.primitive import Formula, Kernel
+from jaxkern._core.explicit_mesh import Weights
+from jaxkern._core.kernel import Kernel
+from jaxkern._core.primitive import Formula
 
 Mask = tuple[bool, ...]
 
@@ -35,10 +37,14 @@ def nonlinear(
     results: Callable[..., Sequence[ShapedArray]],
     plan: Callable[..., CustomCall],
     cotangent_workspaces: Callable[..., Sequence[ShapedArray]] = lambda *_, **__: (),
+    weights: Collection[int] = (),
+    versions: tuple[int, int, int] = (1, 1, 1),
 ) -> Kernel:
-    """Defines the kernels `name`, `name_tangent` and `name_cotangent` of an op with one result.
+    """Defines the kernels `name`, `name_tangent` and `name_cotangent` of an op with float results.
 
     The arguments are `Kernel`'s and describe the primal. `cotangent_workspaces` also takes `live`.
+    `weights` are the operands that all rows share: the cotangent kernel sums theirs over the rows.
+    `versions` has one for each kernel.
     """
 
     def tangent_formula(*operands: Array, live: Mask, **params: Any) -> Sequence[Array]:
@@ -46,9 +52,9 @@ def nonlinear(
         return _jvp_in(live, partial(formula, **params), primals, tangents)
 
     def cotangent_formula(*operands: Array, live: Mask, **params: Any) -> Sequence[Array]:
-        *primals, cotangent = operands
+        primals, cotangents = operands[: len(live)], operands[len(live) :]
         restricted = _restrict(partial(formula, **params), primals, live)
-        return jax.vjp(restricted, *compress(primals, live))[1]([cotangent])
+        return jax.vjp(restricted, *compress(primals, live))[1](list(cotangents))
 
     def derivative_plan(*avals: ShapedArray, live: Mask, **params: Any) -> CustomCall:
         call = plan(*avals[: len(live)], **params)
@@ -65,12 +71,26 @@ def nonlinear(
         workspaces = cotangent_workspaces(*avals[: len(live)], live=live, **params)
         return replace(derivative_plan(*avals, live=live, **params), workspaces=workspaces)
 
-    primal = Kernel(name, formula=formula, results=results, plan=plan)
+    def live_weights(live: Mask, start: int = 0) -> list[int]:
+        """The weights' positions among the live derivatives."""
+        numbered = enumerate(compress(range(len(live)), live), start)
+        return [position for position, index in numbered if index in weights]
+
+    primal = Kernel(
+        name,
+        formula=formula,
+        results=results,
+        plan=plan,
+        weights=lambda **_: Weights(weights),
+        version=versions[0],
+    )
     tangent = Kernel(
         f"{name}_tangent",
         formula=tangent_formula,
         results=lambda *avals, live, **params: results(*avals[: len(live)], **params),
         plan=tangent_plan,
+        weights=lambda live, **_: Weights([*weights, *live_weights(live, len(live))]),
+        version=versions[1],
     )
     cotangent = Kernel(
         f"{name}_cotangent",
@@ -79,6 +99,8 @@ def nonlinear(
             a.update(weak_type=False) for a in compress(avals, live)
         ],
         plan=cotangent_plan,
+        weights=lambda live, **_: Weights(weights, live_weights(live)),
+        version=versions[2],
     )
     ad.primitive_jvps[primal] = partial(_primal_jvp, primal, tangent)
     ad.primitive_jvps[tangent] = partial(_second_order_jvp, tangent, True)
@@ -147,8 +169,10 @@ def _second_order_jvp(
         formula = partial(kernel.formula, live=live, **params)
         terms.append(_jvp_in(mask + (False,) * len(linear), formula, operands, present))
     mask, present = nonzero(tangents[len(live) :])
-    if present:
-        terms.append(bind(*present, live=_narrow(live, mask) if takes_tangents else live))
+    if present and takes_tangents:
+        terms.append(bind(*present, live=_narrow(live, mask)))
+    elif present:
+        terms.append(bind(*map(ad.instantiate_zeros, tangents[len(live) :]), live=live))
     return bind(*linear, live=live), [sum(rest, first) for first, *rest in zip(*terms, strict=True)]
 
 
@@ -156,8 +180,9 @@ def _transpose_tangent(
     cotangent: Kernel, cotangents: Sequence[Any], *operands: Any, live: Mask, **params: Any
 ) -> list[Any]:
     nothing = [None] * len(operands)
-    if type(cotangents[0]) is ad.Zero:
+    if not nonzero(cotangents)[1]:
         return nothing
+    cotangents = list(map(ad.instantiate_zeros, cotangents))
     wanted = tuple(map(ad.is_undefined_primal, operands))
     primals, live = operands[: len(live)], _narrow(live, wanted[len(live) :])
     return _merge(wanted, cotangent.bind(*primals, *cotangents, live=live, **params), nothing)
@@ -170,8 +195,9 @@ def _transpose_cotangent(
     mask, present = nonzero(cotangents)
     if not present:
         return [None] * len(operands)
-    result = tangent.bind(*primals, *present, live=_narrow(live, mask), **params)
-    return [None] * len(primals) + result
+    results = tangent.bind(*primals, *present, live=_narrow(live, mask), **params)
+    pairs = zip(operands, [None] * len(primals) + results, strict=True)
+    return [result if ad.is_undefined_primal(operand) else None for operand, result in pairs]
 
 
 def _drop_unused_cotangents(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:

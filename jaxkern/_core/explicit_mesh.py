@@ -1,14 +1,30 @@
 """Runs a kernel that XLA cannot partition on each shard of an Explicit mesh."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
 
 import jax
 from jax import Array, lax
 from jax.interpreters import mlir
 
 from jaxkern._core.custom_call import Uncovered
-from jaxkern._core.types import Spec, joint_spec, mesh_of, spec_of
+from jaxkern._core.sharding import Spec, joint_spec, mesh_of, spec_of
+
+
+class Weights(NamedTuple):
+    """The arrays of a call that belong to all rows at once. They may have any rank.
+
+    Attributes:
+        operands: Those that every row reads, and that the kernel needs whole.
+        sums: The results that add up all rows, such as those operands' cotangents.
+    """
+
+    operands: Collection[int] = ()
+    sums: Collection[int] = ()
+
+
+def _rows(avals: Sequence[Any], weights: Collection[int]) -> list[Any]:
+    return [aval for index, aval in enumerate(avals) if index not in weights]
 
 
 def _mesh(ctx: Any) -> Any:
@@ -26,11 +42,11 @@ def explicit_mesh(ctx: Any) -> Any:
     return mesh
 
 
-def may_be_sharded(ctx: Any, axis: int | None) -> bool:
+def may_be_sharded(ctx: Any, axis: int | None, weights: Weights) -> bool:
     """Whether an operand of a partitioned equation may be sharded along that axis."""
     return axis is not None and any(
         aval.shape[axis] != 1 and (spec_of(aval)[axis] or not _tells_shardings(_mesh(ctx)))
-        for aval in ctx.avals_in
+        for aval in _rows(ctx.avals_in, weights.operands)
     )
 
 
@@ -61,17 +77,28 @@ def lower_per_shard(
 
 
 def lower_broadcasting(
-    ctx: Any, f: Callable[..., Sequence[Array]], operands: Sequence[Any], whole: int | None
+    ctx: Any,
+    f: Callable[..., Sequence[Array]],
+    operands: Sequence[Any],
+    whole: int | None,
+    weights: Weights,
 ) -> Any:
-    """Shards every operand and result alike, except along `whole` and where it has a size of 1.
-    There an operand is broadcast, and a result is a sum."""
-    joint = joint_spec([*ctx.avals_in, *ctx.avals_out], whole)
-    inputs, outputs = (
-        [[None if n == 1 else axes for n, axes in zip(a.shape, joint, strict=True)] for a in avals]
-        for avals in (ctx.avals_in, ctx.avals_out)
-    )
+    """Shards every operand and result alike, except along `whole`, where it has a size of 1, and if
+    it is among `weights`. There an operand is broadcast, and a result is a sum."""
+    rows = [*_rows(ctx.avals_in, weights.operands), *_rows(ctx.avals_out, weights.sums)]
+    joint = joint_spec(rows, whole)
+
+    def specs(avals: Sequence[Any], unsharded: Collection[int]) -> list[Spec]:
+        return [
+            []
+            if index in unsharded
+            else [None if n == 1 else axes for n, axes in zip(aval.shape, joint, strict=True)]
+            for index, aval in enumerate(avals)
+        ]
+
+    inputs, outputs = specs(ctx.avals_in, weights.operands), specs(ctx.avals_out, weights.sums)
     sums = [
-        tuple(jax.tree.leaves([axes for axes, own in zip(joint, spec, strict=True) if not own]))
+        tuple(name for name in jax.tree.leaves(joint) if name not in jax.tree.leaves(spec))
         for spec in outputs
     ]
     if any(axes and a.dtype != "float32" for axes, a in zip(sums, ctx.avals_out, strict=True)):

@@ -2,7 +2,7 @@
 
 import jax
 
-from jaxkern._core.library import LIBRARIES, target_name
+from jaxkern._core.library import TARGETS
 
 
 def export_checks() -> list[jax.export.DisabledSafetyCheck]:
@@ -16,5 +16,4 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
     >>> exported.call(jnp.ones((3, 8))).shape
     (3, 4)
     """
-    kernels = sorted(set().union(*(library.kernels for library in LIBRARIES.values())))
-    return [jax.export.DisabledSafetyCheck.custom_call(target_name(name)) for name in kernels]
+    return [jax.export.DisabledSafetyCheck.custom_call(str(target)) for target in TARGETS]

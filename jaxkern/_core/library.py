@@ -12,20 +12,9 @@ from typing import Any
 import jax
 from jaxlib import xla_client
 
+from jaxkern._core.manifest import Manifest, Support, Target
+
 _XLA_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA"}
-
-
-@dataclass(frozen=True)
-class Support:
-    """What a library can run on one GPU.
-
-    Attributes:
-        obstacle: Why none of its kernels can run there, and the fix.
-        sm90: Whether those for Hopper's tensor cores can.
-    """
-
-    obstacle: str | None = None
-    sm90: bool = False
 
 
 @dataclass(frozen=True)
@@ -39,13 +28,17 @@ class Library:
     """
 
     status: str
-    kernels: frozenset[str] = frozenset()
+    targets: frozenset[Target] = frozenset()
     has_sm90: bool = False
     probe: Callable[[int], Support] = lambda _: Support()
 
+    @property
+    def kernels(self) -> frozenset[str]:
+        return frozenset(target.kernel for target in self.targets)
+
     def obstacle(self, gpus: Sequence[Any]) -> str | None:
         """Why the kernels cannot run on all of these JAX devices, and the fix."""
-        if not self.kernels:
+        if not self.targets:
             return self.status
         return next(
             filter(None, (self.probe(gpu.local_hardware_id).obstacle for gpu in gpus)), None
@@ -54,34 +47,6 @@ class Library:
     def runs_sm90(self, gpus: Sequence[Any]) -> bool:
         """With no GPU to ask, Hopper is assumed. The launcher checks again."""
         return self.has_sm90 and all(self.probe(gpu.local_hardware_id).sm90 for gpu in gpus)
-
-
-# These three mirror ffi_src/bindings/manifest.h.
-
-
-class _Target(ctypes.Structure):
-    _fields_ = (("name", ctypes.c_char_p), ("handler", ctypes.CFUNCTYPE(None)))
-
-
-class _Support(ctypes.Structure):
-    _fields_ = (("obstacle", ctypes.c_char * 512), ("sm90", ctypes.c_bool))
-
-
-class _Manifest(ctypes.Structure):
-    _fields_ = (
-        ("ffi_major", ctypes.c_int64),
-        ("ffi_minor", ctypes.c_int64),
-        ("description", ctypes.c_char_p),
-        ("target_count", ctypes.c_int64),
-        ("targets", ctypes.POINTER(_Target)),
-        ("has_sm90", ctypes.c_bool),
-        ("probe", ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.POINTER(_Support))),
-    )
-
-
-def target_name(kernel: str) -> str:
-    """Exported programs store this name, so a changed calling convention needs a new version."""
-    return f"jaxkern_{kernel}_v1"
 
 
 def _find(filename: str) -> Path | None:
@@ -127,36 +92,32 @@ def _load(platform: str) -> Library:
 
 def load(path: Path, platform: str) -> Library:
     """Registers the targets of the library at `path`, unless that could break JAX."""
-    manifest = _Manifest()
     try:
-        ctypes.CDLL(str(path)).jaxkern_manifest(ctypes.byref(manifest))
+        manifest = Manifest.read(path)
     except (OSError, AttributeError) as error:
         return Library(f"{path} does not load ({error}); reinstall jaxkern on this machine")
-    targets = {t.name.decode(): t.handler for t in manifest.targets[: manifest.target_count]}
+    handlers = manifest.handlers()
 
     # To register a handler that XLA refuses would break every JAX computation.
     built, runtime = (manifest.ffi_major, manifest.ffi_minor), _jaxlib_ffi_version()
     mismatch = "it was built for XLA FFI {}.{} and this jaxlib has {}.{}".format(*built, *runtime)
     if built > runtime:
         return Library(f"{mismatch}; reinstall jaxkern with `pip install .`, or upgrade JAX")
-    if built[0] < runtime[0] or not _is_accepted(next(iter(targets.values()))):
+    if built[0] < runtime[0] or not _is_accepted(next(iter(handlers.values()))):
         return Library(
             f"{mismatch}, which refuses it; upgrade jaxkern, or rebuild it on this jaxlib with "
             "`pip install --no-build-isolation .`"
         )
-    for kernel, handler in targets.items():
-        capsule = jax.ffi.pycapsule(handler)
-        jax.ffi.register_ffi_target(target_name(kernel), capsule, _XLA_PLATFORMS[platform])
-
-    @cache
-    def probe(ordinal: int) -> Support:
-        manifest.probe(ordinal, ctypes.byref(support := _Support()))
-        return Support(support.obstacle.decode() or None, support.sm90)
-
-    return Library(manifest.description.decode(), frozenset(targets), manifest.has_sm90, probe)
+    for target, handler in handlers.items():
+        jax.ffi.register_ffi_target(
+            str(target), jax.ffi.pycapsule(handler), _XLA_PLATFORMS[platform]
+        )
+    description, probe = manifest.description.decode(), cache(lambda n: manifest.support(n))
+    return Library(description, frozenset(handlers), manifest.has_sm90, probe)
 
 
 LIBRARIES = {platform: _load(platform) for platform in _XLA_PLATFORMS}
+TARGETS = sorted(frozenset().union(*(library.targets for library in LIBRARIES.values())))
 
-for _kernel in frozenset().union(*(library.kernels for library in LIBRARIES.values())):
-    jax.ffi.register_ffi_target_as_batch_partitionable(target_name(_kernel))
+for _target in TARGETS:
+    jax.ffi.register_ffi_target_as_batch_partitionable(str(_target))

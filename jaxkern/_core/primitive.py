@@ -1,7 +1,7 @@
 """The primitive factory: eager calls, `vmap`, `shard_map`, and the choice of kernel or formula."""
 
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, Literal
 
@@ -12,9 +12,9 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
 from jaxkern._core.arguments import check_choice
-from jaxkern._core.custom_call import CustomCall, Uncovered, emit, is_partitioned
-from jaxkern._core.explicit_mesh import lower_broadcasting, may_be_sharded
+from jaxkern._core.custom_call import Uncovered
 from jaxkern._core.library import LIBRARIES
+from jaxkern._core.manifest import Target
 from jaxkern._core.platforms import is_offloaded, local_gpus, lower_per_platform
 
 Implementation = Literal["ffi", "xla"] | None
@@ -28,13 +28,14 @@ class Operation(Primitive):
     Args:
         formula: Takes the operands and, by keyword, the parameters. Returns the results as a list.
         results: The same for their types.
+        version: Of the kernel's calling convention.
     """
 
     multiple_results = True
 
-    def __init__(self, name: str, *, formula: Formula, results: Results) -> None:
+    def __init__(self, name: str, *, formula: Formula, results: Results, version: int = 1) -> None:
         super().__init__(name)
-        self.formula = formula
+        self.formula, self.target = formula, Target(name, version)
         self.def_impl(partial(xla.apply_primitive, self))
         self.def_abstract_eval(lambda *avals, implementation, **params: results(*avals, **params))
         batching.fancy_primitive_batchers[self] = self._batch
@@ -125,62 +126,13 @@ class Operation(Primitive):
             if warn:
                 _warn_once(f"jaxkern falls back to plain JAX for {platform}: {obstacle}")
             raise Uncovered(f"for {platform}: {obstacle}")
-        if self.name not in library.kernels:
+        if self.target not in library.targets:
             raise Uncovered(f"for {platform}, where it is left to XLA")
 
     def _no_kernel(self, why: str) -> NotImplementedError:
         return NotImplementedError(
             f"jaxkern has no {self.name} kernel {why}. implementation=None runs plain JAX instead."
         )
-
-
-class Kernel(Operation):
-    """An op on arrays of one rank that treats all axes but one alike, and so needs no rules of its
-    own for `vmap` or sharding. Axes in its parameters count from the end.
-
-    Args:
-        plan: Takes the operands' types and the parameters, and returns the custom call. It may
-            raise `Uncovered`.
-        shared: The operands that the kernel broadcasts along leading axes of size 1. `vmap` does
-            not copy these.
-    """
-
-    def __init__(
-        self,
-        name: str,
-        *,
-        formula: Formula,
-        results: Results,
-        plan: Callable[..., CustomCall],
-        shared: Collection[int] = (),
-    ) -> None:
-        super().__init__(name, formula=formula, results=results)
-        self.plan, self.shared = plan, shared
-
-    def batch(
-        self, vmap: Any, operands: Sequence[Array], dims: Sequence[int | None], /, **params: Any
-    ) -> Sequence[Array]:
-        operands = [
-            operand[None]
-            if dim is None and index in self.shared
-            else batching.bdim_at_front(operand, dim, vmap.size, mesh_axis=vmap.explicit_mesh_axis)
-            for index, (operand, dim) in enumerate(zip(operands, dims, strict=True))
-        ]
-        return self.bind(*operands, **params)
-
-    def lower(
-        self, platform: str, ctx: mlir.LoweringRuleContext, operands: Sequence[Any], **params: Any
-    ) -> Any:
-        call = self.plan(
-            *ctx.avals_in, **{k: v for k, v in params.items() if k != "implementation"}
-        )
-        if not is_partitioned(ctx):
-            return emit(ctx, self.name, call, operands)
-        if params["implementation"] is None and not call.gathers and may_be_sharded(ctx, call.axis):
-            raise Uncovered("that is sure not to gather an operand")
-        if call.is_splittable(ctx):
-            return emit(ctx, self.name, call, operands)
-        return lower_broadcasting(ctx, partial(self.bind, **params), operands, call.axis)
 
 
 @cache

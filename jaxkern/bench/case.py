@@ -98,7 +98,7 @@ class Case:
         """A jitted function of `arguments()`, differentiated in all floating-point inputs."""
 
         def run(*arguments: Array) -> Any:
-            inputs, seeds = arguments[: len(self.inputs)], arguments[len(self.inputs) :]
+            inputs, derivatives = arguments[: len(self.inputs)], arguments[len(self.inputs) :]
             floats = {n: v for n, v in enumerate(inputs) if jnp.issubdtype(v.dtype, jnp.floating)}
 
             def f(floats: dict[int, Array]) -> Array:
@@ -110,8 +110,12 @@ class Case:
             if self.mode == "forward":
                 return f(floats)
             if self.mode == "jvp":
-                return jax.jvp(f, (floats,), (dict(zip(floats, seeds, strict=True)),))
+                return jax.jvp(f, (floats,), (dict(zip(floats, derivatives, strict=True)),))
             result, pull_back = jax.vjp(f, floats)
-            return pull_back(*seeds) if self.mode == "gradient" else (result, pull_back(*seeds))
+            return (
+                pull_back(*derivatives)
+                if self.mode == "gradient"
+                else (result, pull_back(*derivatives))
+            )
 
         return jax.jit(run)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxkern._core.arguments import check_choice
-from jaxkern._core.types import weak_like
+from jaxkern._core.dtypes import weak_like
 
 Activation = Callable[[Array], Array]
 

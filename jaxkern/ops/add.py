@@ -11,20 +11,14 @@ from jax.interpreters import ad
 from jax.typing import ArrayLike
 
 from jaxkern._core.arguments import as_array
+from jaxkern._core.broadcasting import broadcast_to, check_walk, sum_to
 from jaxkern._core.custom_call import CustomCall
 from jaxkern._core.derivatives import nonzero
 from jaxkern._core.dispatch import jitted, operand
-from jaxkern._core.primitive import Implementation, Kernel
-from jaxkern._core.types import (
-    HALF_FLOATS,
-    broadcast_to,
-    check_walk,
-    joint_spec,
-    result_type,
-    sum_to,
-    unless_kernel_float,
-    unless_movable,
-)
+from jaxkern._core.dtypes import HALF_FLOATS, unless_kernel_float, unless_movable
+from jaxkern._core.kernel import Kernel
+from jaxkern._core.primitive import Implementation
+from jaxkern._core.sharding import joint_spec, result_type
 
 
 @jitted(x=operand, y=operand, linear=True)

@@ -8,17 +8,13 @@ from jax.core import ShapedArray
 from jax.typing import ArrayLike
 
 from jaxkern._core.arguments import as_axis, as_flag, as_float
+from jaxkern._core.broadcasting import with_size
 from jaxkern._core.custom_call import CustomCall
 from jaxkern._core.derivatives import nonlinear
 from jaxkern._core.dispatch import jitted, operand
+from jaxkern._core.dtypes import arithmetic_dtype, unless_kernel_float
 from jaxkern._core.primitive import Implementation
-from jaxkern._core.types import (
-    arithmetic_dtype,
-    joint_spec,
-    result_type,
-    unless_kernel_float,
-    with_size,
-)
+from jaxkern._core.sharding import joint_spec, result_type
 from jaxkern.ops.activations import ACTIVATIONS, check_activation, weak_after
 
 

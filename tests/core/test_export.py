@@ -1,9 +1,9 @@
 """`jax.export` with symbolic sizes, the programs that earlier releases stored, and JAX's cache."""
 
+from dataclasses import replace
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import export
@@ -12,8 +12,8 @@ import jaxkern
 from jaxkern._core.library import LIBRARIES
 from jaxkern.models import bigvgan
 from op_table import BATCH, ROWS, Operand
-from support import PLATFORM, ROOT, TINY, assert_close, needs_cuda_build, normal, run_python
-from test_transforms import batch_mesh, mesh_devices, shard
+from subject import batch_mesh, every_pass, mesh_devices, shard, stored_arrays, value_and_gradients
+from support import PLATFORM, ROOT, TINY, assert_close, needs_cuda_build, normal, run_function
 
 rows = pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
 STORED = ROOT / "tests/data/exports"
@@ -38,12 +38,6 @@ def export_row(row, platform):
 
 def sample(row, rng, batch, time):
     return [Operand(shape_of(o, batch, time), high=o.high).sample(rng) for o in row.operands]
-
-
-def value_and_gradients(f, row):
-    floats = [n for n, operand in enumerate(row.operands) if operand.high is None]
-    gradient = jax.grad(lambda *arrays: jnp.sin(f(*arrays)).sum(), floats)
-    return jax.jit(lambda *arrays: (f(*arrays), gradient(*arrays)))
 
 
 def assert_is_the_formula(exported, row, arrays):
@@ -89,22 +83,6 @@ def test_without_the_checks_jax_refuses():
         export.export(jax.jit(jaxkern.geglu))(np.ones(8, np.float32))
 
 
-def every_pass(row, implementation):
-    """A function of the operands whose program calls all three of the row's kernels."""
-    f = partial(row.function, implementation=implementation)
-
-    def run(*arrays):
-        tangents = [np.zeros(a.shape, jax.float0) if a.dtype == np.int32 else a for a in arrays]
-        return value_and_gradients(f, row)(*arrays), jax.jvp(f, arrays, tuple(tangents))[1]
-
-    return run
-
-
-def stored_arrays(row):
-    rng = np.random.default_rng(0)
-    return [operand.sample(rng) for operand in row.operands]
-
-
 def store(platform, version):
     """Adds a stored export, as each new version of the targets must. Never replace one."""
 
@@ -123,11 +101,11 @@ def store(platform, version):
 
 
 @pytest.mark.parametrize("path", sorted(STORED.glob("*.bin")), ids=lambda path: path.stem)
-def test_a_stored_export_still_runs(path):
+def test_a_stored_export_still_runs(every_kernel, path):
     platform = path.stem.partition("_")[0]
-    if platform == "cuda" and PLATFORM != "cuda":
-        pytest.skip("needs a CUDA GPU, and JAX found none")
     exported = export.deserialize(bytearray(path.read_bytes()))
+    if platform == "cuda" and PLATFORM != "cuda":  # the naive launchers stand in for the GPU's
+        platform, exported = "cpu", replace(exported, platforms=("cpu",))
     names = jax.tree.unflatten(exported.in_tree, exported.in_avals)[0][0]
     stored_rows = [row for row in ROWS if row.name in names]
     operands = {row.name: stored_arrays(row) for row in stored_rows}
@@ -141,9 +119,7 @@ def test_a_stored_export_still_runs(path):
 def test_every_target_is_in_a_stored_export(platform):
     paths = STORED.glob(f"{platform}_*.bin")
     text = "".join(export.deserialize(bytearray(p.read_bytes())).mlir_module() for p in paths)
-    assert {
-        name for name in LIBRARIES[platform].kernels if f"@jaxkern_{name}_v1" not in text
-    } == set()
+    assert {target for target in LIBRARIES[platform].targets if f"@{target}(" not in text} == set()
 
 
 def count_cache_hits():
@@ -156,12 +132,11 @@ def count_cache_hits():
 
 
 def test_a_second_process_hits_the_persistent_cache(tmp_path):
-    code = "import test_export; test_export.count_cache_hits()"
     settings = {
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
-    first, second = (run_python("-c", code, **settings) for _ in range(2))
+    first, second = (run_function(count_cache_hits, **settings) for _ in range(2))
     assert second.returncode == 0, second.stderr
     hits, misses = map(int, second.stdout.split())
     assert misses == 0 and hits == sum(map(int, first.stdout.split())) >= len(ROWS)

@@ -11,10 +11,12 @@ import numpy as np
 import pytest
 from jax.extend.mlir import ir
 
-from jaxkern._core.library import LIBRARIES, target_name
+import naive
+from jaxkern._core.library import LIBRARIES
+from jaxkern._core.manifest import Target
 from op_table import ROWS
+from subject import every_pass, stored_arrays
 from support import PLATFORM, assert_close, lower_for
-from test_export import every_pass, stored_arrays
 
 Type = jax.ShapeDtypeStruct
 DTYPES = {"f32": "float32", "i32": "int32", "ui8": "uint8"}
@@ -30,7 +32,7 @@ class Call:
 
     def __call__(self, *arrays):
         arrays = arrays or [np.ones(t.shape, t.dtype) for t in self.operands]
-        call = jax.ffi.ffi_call(target_name(self.kernel), self.results)
+        call = jax.ffi.ffi_call(str(Target(self.kernel)), self.results)
         return jax.device_get(call(*arrays, **self.attributes))
 
     def with_attribute(self, name, value):
@@ -72,8 +74,9 @@ def valid_calls():
         return ir.WalkResult.ADVANCE
 
     for row in ROWS:
-        f = every_pass(row, row.implementation_on(PLATFORM))
-        module = lower_for(PLATFORM, f, *stored_arrays(row)).compiler_ir()
+        with naive.kernels_on_this_platform():
+            f = every_pass(row, row.implementation_on("cuda"))
+            module = lower_for(PLATFORM, f, *stored_arrays(row)).compiler_ir()
         module.operation.walk(visit)
     calls.sort(key=lambda call: -len(call.operands) - len(call.results))
     return {
@@ -81,7 +84,10 @@ def valid_calls():
     }
 
 
-@pytest.fixture(params=sorted(LIBRARIES[PLATFORM].kernels))
+PRODUCTS = {"matmul", "matmul_shared", "biased_activation_cotangent"}
+
+
+@pytest.fixture(params=sorted(LIBRARIES[PLATFORM].kernels | PRODUCTS))
 def call(request):
     return valid_calls()[request.param][0]
 

@@ -13,6 +13,7 @@ from jax.sharding import AxisType
 
 import jaxkern
 from op_table import PLAIN, ROWS
+from subject import Subject, batch_mesh
 from support import (
     PLATFORM,
     assert_close,
@@ -21,7 +22,6 @@ from support import (
     lower_for,
     needs_cuda_build,
 )
-from test_transforms import Subject, batch_mesh
 
 pytestmark = pytest.mark.default_flags
 

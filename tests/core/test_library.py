@@ -10,8 +10,20 @@ import numpy as np
 import pytest
 
 import jaxkern
+import naive
 from jaxkern._core import library, primitive
-from support import ROOT, is_hopper, kernels_in, lower_for, needs_cuda_build, run_python
+from jaxkern._core.manifest import Support, Target
+from op_table import ROWS
+from subject import Subject
+from support import (
+    ROOT,
+    is_hopper,
+    kernels_in,
+    lower_for,
+    needs_cuda_build,
+    run_function,
+    run_python,
+)
 
 X, ALPHA = np.linspace(-1, 1, 12, dtype=np.float32).reshape(6, 2), np.float32([1, 2])
 
@@ -108,9 +120,6 @@ def test_a_missing_library_warns_once_or_raises(monkeypatch):
 
 
 def check_every_op():
-    from op_table import ROWS
-    from test_transforms import Subject
-
     for row in ROWS:
         subject = Subject(row, np.random.default_rng(0))
         subject.check(subject.on_floats(subject.value_and_gradient), "forward cotangent")
@@ -118,8 +127,7 @@ def check_every_op():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only x86-64 Linux has two instruction sets")
 def test_the_baseline_instruction_set():
-    code = "import test_library; test_library.check_every_op()"
-    process = run_python("-c", code, JAXKERN_CPU_ISA="baseline", JAX_PLATFORMS="cpu")
+    process = run_function(check_every_op, JAXKERN_CPU_ISA="baseline", JAX_PLATFORMS="cpu")
     assert process.returncode == 0, process.stderr
 
 
@@ -127,16 +135,15 @@ OLD_DRIVER = 'extern "C" int cuDriverGetVersion(int* version) { return *version 
 
 
 def compile_library(source, output):
-    includes = [f"-I{ROOT / 'ffi_src'}", f"-I{jax.ffi.include_dir()}"]
     subprocess.run(
-        ["g++", "-std=c++20", "-shared", "-fPIC", *includes, source, "-o", output], check=True
+        ["g++", "-std=c++20", "-shared", "-fPIC", *naive.INCLUDES, source, "-o", output], check=True
     )
 
 
 def test_a_gpu_that_cannot_run_the_kernels_gets_the_formula(monkeypatch):
     """The kernels' own probe gives the obstacle, as the next test shows."""
-    support = library.Support("no kernel image is available")
-    cuda = library.Library("CUDA", frozenset(["add"]), probe=lambda _: support)
+    support = Support("no kernel image is available")
+    cuda = library.Library("CUDA", frozenset([Target("add")]), probe=lambda _: support)
     monkeypatch.setitem(library.LIBRARIES, "cuda", cuda)
     monkeypatch.setattr(primitive, "local_gpus", lambda _: [SimpleNamespace(local_hardware_id=0)])
     primitive._warn_once.cache_clear()
@@ -164,14 +171,14 @@ def test_this_gpu_has_no_obstacle():
 
 # Its handler and its manifest tell a version that XLA has dropped, as a later XLA will drop ours.
 OUTDATED_LIBRARY = """
-#include "bindings/manifest.h"
+#include "xla/manifest.h"
 #include "xla/ffi/api/c_api.h"
 XLA_FFI_Error* handler(XLA_FFI_CallFrame* frame) {
   auto* const extension = reinterpret_cast<XLA_FFI_Metadata_Extension*>(frame->extension_start);
   *extension->metadata = {XLA_FFI_Metadata_STRUCT_SIZE, {XLA_FFI_Api_Version_STRUCT_SIZE}};
   return nullptr;
 }
-const jaxkern::TargetEntry kAdd{"add", handler};
+const jaxkern::TargetEntry kAdd{"add", 1, handler};
 extern "C" void jaxkern_manifest(jaxkern::Manifest* manifest) { *manifest = {0, 0, "", 1, &kAdd}; }
 """
 

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from op_table import ROWS
+from subject import Subject
 from support import PLATFORM, assert_close, assert_same_bits, kernels_in
-from test_transforms import Subject
 
 pytestmark = pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
 

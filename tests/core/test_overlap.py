@@ -10,7 +10,6 @@ import pytest
 from jax import lax
 
 from jaxkern import add, glu, stack
-from jaxkern._core.library import target_name
 from op_table import ROWS
 from support import PLATFORM, assert_close, assert_same_bits, lower_for, needs_cuda_build, normal
 
@@ -110,6 +109,6 @@ def test_xla_cannot_pass_a_slice_of_the_buffer_that_is_reused():
 
 def test_a_handler_refuses_to_write_over_what_it_reads():
     x, indices = np.float32([1, 2, 3, 4]), np.int32([3, 2, 1, 0])
-    call = jax.ffi.ffi_call(target_name("gather"), x, input_output_aliases={0: 0})
+    call = jax.ffi.ffi_call("jaxkern_gather_v1", x, input_output_aliases={0: 0})
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="overlaps operand 0"):
         jax.device_get(call(x, indices, axis=np.int64(-1), clip=False, fill=np.int64([0, 0])))

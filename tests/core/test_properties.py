@@ -11,10 +11,9 @@ from hypothesis.extra import numpy as numpy_st
 import jaxkern
 import naive
 import torch_reference as reference
-from jaxkern._core.types import with_size
+from jaxkern._core.broadcasting import with_size
 from op_table import stacking
 from support import FLOATS, assert_close, derivatives, normal, wide
-from test_gather import torch_take
 
 torch = reference.torch
 # Small sizes, and those around the widths of vectors, warps and tiles.
@@ -123,7 +122,7 @@ def test_take_along_axis(data, rng, shape, picks, dtype, mode):
     options = {"indices": indices, "axis": axis, "mode": mode}
     ours = partial(jaxkern.take_along_axis, fill_value=0, **options)
     primals = [normal(rng, with_size(table, axis, length), dtype)]
-    check(rng, ours, partial(torch_take, **options), primals)
+    check(rng, ours, partial(reference.take, **options), primals)
 
 
 @given(rngs, st.tuples(sizes, sizes, sizes), dtypes, st.booleans())

@@ -19,7 +19,7 @@ import jaxkern
 from jaxkern._core.library import Library
 from jaxkern.ops.matmul import primitive as products
 from op_table import Operand, stacking, taking
-from support import assert_close, kernels_in, lower_for, needs_cuda_build, run_python
+from support import assert_close, kernels_in, lower_for, needs_cuda_build, run_function
 
 
 @dataclass(frozen=True)
@@ -211,12 +211,11 @@ def compile_for_mock_gpus(kind):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["auto", "explicit", "manual"])
 def test_compiling_for_four_gpus(kind):
-    code = f"""
-import jax
-jax.config.update("jax_mock_gpu_topology", "4x1x1")
-import test_sharding
-test_sharding.compile_for_mock_gpus({kind!r})
-"""
-    flags = "--xla_gpu_shard_autotuning=false --xla_gpu_autotune_level=0"
-    process = run_python("-c", code, XLA_FLAGS=flags, XLA_PYTHON_CLIENT_PREALLOCATE="false")
+    process = run_function(
+        compile_for_mock_gpus,
+        kind,
+        prelude='jax.config.update("jax_mock_gpu_topology", "4x1x1")',
+        # The mock has no other hosts to autotune with.
+        XLA_FLAGS="--xla_gpu_shard_autotuning=false --xla_gpu_autotune_level=0",
+    )
     assert process.returncode == 0, process.stdout[-500:] + process.stderr[-3000:]

@@ -12,16 +12,15 @@ import pytest
 from jax.sharding import AxisType
 
 import naive
-from jaxkern._core.library import LIBRARIES
 from op_table import ROWS
+from subject import Subject, batch_mesh, shard, with_value
 from support import (
     PLATFORM,
     assert_close,
     assert_same_bits,
     kernels_in,
     lower_for,
-    normal,
-    run_python,
+    run_function,
 )
 
 pytestmark = pytest.mark.default_flags
@@ -36,63 +35,6 @@ def row(request):
     row, setting = SETTINGS[request.param]
     with setting():
         yield row
-
-
-class Subject:
-    """A row with inputs. A transform maps a function of the floating-point ones to another."""
-
-    def __init__(self, row, rng):
-        self.row = row
-        self.arrays = [operand.sample(rng) for operand in row.operands]
-        self.is_float = [operand.high is None for operand in row.operands]
-        self.floats = list(itertools.compress(self.arrays, self.is_float))
-        self.tangents = [normal(rng, array.shape) for array in self.floats]
-        result = jax.eval_shape(partial(row.function, implementation="xla"), *self.arrays)
-        self.cotangent = normal(rng, result.shape)
-
-    def close_over(self, op, arrays):
-        """`op` as a function of a list of its floating-point operands."""
-
-        def f(floats):
-            floats = iter(floats)
-            pairs = zip(self.is_float, arrays, strict=True)
-            return op(*(next(floats) if is_float else array for is_float, array in pairs))
-
-        return f
-
-    def on_floats(self, transform):
-        def build(op):
-            return lambda *arrays: transform(self.close_over(op, arrays))(
-                list(itertools.compress(arrays, self.is_float))
-            )
-
-        return build
-
-    def loss(self, f):
-        return lambda floats: jnp.sum(jnp.sin(f(floats)) * self.cotangent)
-
-    def value_and_gradient(self, f):
-        """Every element of the value, where the loss alone could cancel to nearly nothing."""
-        return with_value(lambda f: jax.grad(self.loss(f)))(f)
-
-    def check(self, build, passes, arrays=None, mesh=None):
-        """Checks `build(op)(*arrays)`, which must run the kernels of `passes` and no others."""
-        arrays = self.arrays if arrays is None else arrays
-
-        def using(implementation):
-            return build(partial(self.row.function, implementation=implementation))
-
-        on_gpu = (mesh_devices() if mesh else jax.devices())[0].platform == "gpu"
-        platform = "cuda" if on_gpu or naive.IN_USE.value else "cpu"
-        implementation, kernels = self.row.route(passes, platform, mesh)
-        compiled = jax.jit(using(implementation)).lower(*arrays).compile()
-        assert_close(compiled(*arrays), jax.jit(using("xla"))(*arrays))
-        assert kernels_in(compiled) == kernels
-        # Where the two routes differ, a CPU runs both. Elsewhere a lowering shows the GPU's.
-        if LIBRARIES["cuda"].kernels and not on_gpu and ("cpu" not in self.row.formula_on or mesh):
-            implementation, kernels = self.row.route(passes, "cuda", mesh)
-            assert kernels_in(lower_for("cuda", using(implementation), *arrays)) == kernels
-        return compiled
 
 
 @pytest.fixture
@@ -163,10 +105,6 @@ def test_linearize_and_its_transposes(subject):
         return run
 
     subject.check(subject.on_floats(transform), "forward tangent cotangent")
-
-
-def with_value(transform):
-    return lambda f: lambda floats: (f(floats), transform(f)(floats))
 
 
 def test_jacfwd(subject):
@@ -265,19 +203,6 @@ def test_an_unknown_implementation_is_refused(row, subject):
         row.function(*subject.arrays, implementation="cuda")
 
 
-def mesh_devices():
-    return jax.devices()[:4] if len(jax.devices()) >= 4 else jax.devices("cpu")
-
-
-def batch_mesh(axis_type):
-    return jax.make_mesh((4,), ("batch",), (axis_type,), devices=mesh_devices())
-
-
-def shard(row, arrays, mesh):
-    specs = [jax.P() if operand.shared else jax.P("batch") for operand in row.operands]
-    return jax.device_put(arrays, [jax.NamedSharding(mesh, spec) for spec in specs]), tuple(specs)
-
-
 def assert_unsharded_result(subject, build, compiled, arrays):
     unsharded = jax.jit(build(partial(subject.row.function, implementation="xla")))
     assert_close(compiled(*arrays), unsharded(*subject.arrays))
@@ -346,9 +271,11 @@ def run_in_cuda_graphs(name):
 
 @pytest.mark.gpu
 def test_cuda_graph_capture_and_replay(row):
-    code = f"import test_transforms; test_transforms.run_in_cuda_graphs({row.name!r})"
-    process = run_python(
-        "-c", code, TF_CPP_MIN_LOG_LEVEL="0", TF_CPP_VMODULE="command_buffer_thunk=3"
+    process = run_function(
+        run_in_cuda_graphs,
+        row.name,
+        TF_CPP_MIN_LOG_LEVEL="0",
+        TF_CPP_VMODULE="command_buffer_thunk=3",
     )
     assert process.returncode == 0, process.stderr[-3000:]
     assert "command buffer" in process.stderr

@@ -1,15 +1,17 @@
 """Each form of the generator's convolutions, against torch."""
 
+import re
 from functools import partial
 
 import jax
 import pytest
+from jax import lax
 from jax.sharding import AxisType
 
 import torch_reference as reference
 from jaxkern.models.bigvgan.config import Convolution
 from jaxkern.models.bigvgan.convolution import convolve
-from support import assert_close, derivatives, normal
+from support import assert_close, derivatives, lower_for, normal
 
 torch = reference.torch
 
@@ -30,7 +32,7 @@ layers = pytest.mark.parametrize("layer", LAYERS, ids=lambda layer: layer.name)
 
 @pytest.fixture(autouse=True)
 def as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(lax, "platform_dependent", lambda *arrays, cpu, default: default(*arrays))
     with jax.default_matmul_precision("highest"):
         yield
 
@@ -97,3 +99,12 @@ def test_a_dilated_layer_differentiated_twice_in_one_operand(rng, argnum):
     expected = torch.func.jacrev(torch.func.grad(theirs, argnum), argnum)
     hessian = jax.jit(jax.hessian(ours, argnum))(*arrays)
     assert_close(hessian, expected(*map(reference.tensor, arrays)).numpy())
+
+
+@pytest.mark.parametrize(("platform", "channels"), [("cpu", 24), ("cuda", 192)])
+def test_the_platform_that_is_lowered_for_decides_on_groups(monkeypatch, rng, platform, channels):
+    monkeypatch.undo()
+    layer = Convolution("narrow", 24, 24, 7)
+    arrays = [normal(rng, shape) for shape in operand_shapes(layer, 1, 64)]
+    text = lower_for(platform, partial(apply, layer), *arrays).as_text()
+    assert re.findall(r"stablehlo.convolution.*-> tensor<1x\d+x(\d+)x", text) == [str(channels)]

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxkern.models import bigvgan
-from support import assert_close, kernels_in, normal, run_python
+from support import assert_close, kernels_in, normal, run_function
 
 CONFIG = {
     "resblock": "2",
@@ -63,14 +63,15 @@ def test_two_hosts_match_one(tmp_path):
     paths = [tmp_path / f"{index}.npz" for index in range(2)]
 
     def start(index):
-        code = f"""
-import jax
-jax.distributed.initialize({address!r}, 2, {index}, coordinator_bind_address={address!r})
-import test_many_hosts
-test_many_hosts.run_host({index}, {str(paths[index])!r})
-"""
-        return run_python(
-            "-c", code, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2", no_proxy="127.0.0.1"
+        arguments = f"{address!r}, 2, {index}, coordinator_bind_address={address!r}"
+        return run_function(
+            run_host,
+            index,
+            str(paths[index]),
+            prelude=f"jax.distributed.initialize({arguments})",
+            JAX_PLATFORMS="cpu",
+            JAX_NUM_CPU_DEVICES="2",
+            no_proxy="127.0.0.1",
         )
 
     with ThreadPoolExecutor(2) as pool:

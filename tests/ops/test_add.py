@@ -41,9 +41,9 @@ SHAPES = [
 @pytest.mark.parametrize("shapes", SHAPES, ids=str)
 def test_values_and_derivatives(rng, implementation, dtype, shapes):
     primals, tangents = ([normal(rng, shape, dtype) for shape in shapes] for _ in range(2))
-    seeds = tangents, normal(rng, np.broadcast_shapes(*shapes), dtype)
-    actual = derivatives(partial(add, implementation=implementation), primals, *seeds)
-    assert_close(actual, reference.derivatives(reference.torch.add, primals, *seeds), 1e-6)
+    directions = tangents, normal(rng, np.broadcast_shapes(*shapes), dtype)
+    actual = derivatives(partial(add, implementation=implementation), primals, *directions)
+    assert_close(actual, reference.derivatives(reference.torch.add, primals, *directions), 1e-6)
 
 
 @pytest.mark.parametrize("dtype", INTEGERS)

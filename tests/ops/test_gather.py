@@ -26,13 +26,6 @@ torch = reference.torch
 kernel = partial(take_along_axis, implementation="ffi")
 
 
-def torch_take(x, indices, axis, mode):
-    length = x.shape[axis]
-    indices = torch.from_numpy(np.where(indices < 0, indices + length, indices)).long()
-    picks = torch.take_along_dim(x, indices.clamp(0, length - 1), axis)
-    return picks if mode == "clip" else picks * ((indices >= 0) & (indices < length))
-
-
 def check(rng, shape, indices, axis, dtype, mode="fill", implementation="ffi"):
     def ours(x):
         return take_along_axis(
@@ -40,11 +33,14 @@ def check(rng, shape, indices, axis, dtype, mode="fill", implementation="ffi"):
         )
 
     primals = [normal(rng, shape, dtype)]
-    seeds = [normal(rng, shape, dtype)], normal(rng, jax.eval_shape(ours, *primals).shape, dtype)
-    expected = reference.derivatives(
-        partial(torch_take, indices=indices, axis=axis, mode=mode), primals, *seeds
+    directions = (
+        [normal(rng, shape, dtype)],
+        normal(rng, jax.eval_shape(ours, *primals).shape, dtype),
     )
-    actual = derivatives(ours, primals, *seeds)
+    expected = reference.derivatives(
+        partial(reference.take, indices=indices, axis=axis, mode=mode), primals, *directions
+    )
+    actual = derivatives(ours, primals, *directions)
     assert_close(actual[:2], expected[:2], 0)
     assert_close(actual[2], expected[2])
 

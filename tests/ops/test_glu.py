@@ -27,12 +27,12 @@ def check(rng, primals, implementation="ffi", **options):
         return glu(x, gate=gate, implementation=implementation, **options)
 
     result = jax.eval_shape(ours, *primals)
-    seeds = (
+    directions = (
         [normal(rng, p.shape, p.dtype) for p in primals],
         normal(rng, result.shape, result.dtype),
     )
-    expected = reference.derivatives(partial(reference.glu, **options), primals, *seeds)
-    assert_close(derivatives(ours, primals, *seeds), expected, 1e-6)
+    expected = reference.derivatives(partial(reference.glu, **options), primals, *directions)
+    assert_close(derivatives(ours, primals, *directions), expected, 1e-6)
 
 
 @implementations
@@ -87,11 +87,15 @@ def test_geglu_on_tensorrt_llm_s_case(rng):
 def test_accuracy_across_gates(rng, activation, limit):
     gate = np.linspace(-limit, limit, 200_000, dtype=np.float32)
     primals, ones = (normal(rng, gate.shape, scale=3), gate), np.ones_like(gate)
-    seeds = (0 * ones, ones), ones
+    directions = (0 * ones, ones), ones
     ours = derivatives(
-        lambda x, g: glu(x, gate=g, activation=activation, implementation="ffi"), primals, *seeds
+        lambda x, g: glu(x, gate=g, activation=activation, implementation="ffi"),
+        primals,
+        *directions,
     )
-    expected = reference.derivatives(partial(reference.glu, activation=activation), primals, *seeds)
+    expected = reference.derivatives(
+        partial(reference.glu, activation=activation), primals, *directions
+    )
     for actual, exact in zip(jax.tree.leaves(ours), jax.tree.leaves(expected), strict=True):
         assert_within_a_millionth(actual, exact, primals[0])
 
@@ -180,8 +184,8 @@ def test_derivatives_are_finite_wherever_the_value_is(implementation, activation
 @pytest.mark.parametrize("shape", [(3, 1710), (9, 1365), (8300, 6), (9001, 3)], ids=str)
 def test_misaligned_halves_in_every_slab(rng, dtype, shape):
     x, dx = (normal(rng, (shape[0], 2 * shape[1]), dtype) for _ in range(2))
-    seeds = [dx], normal(rng, shape, dtype)
+    directions = [dx], normal(rng, shape, dtype)
     assert_close(
-        derivatives(partial(geglu, implementation="ffi"), [x], *seeds),
-        reference.derivatives(partial(reference.glu, activation="gelu_erf"), [x], *seeds),
+        derivatives(partial(geglu, implementation="ffi"), [x], *directions),
+        reference.derivatives(partial(reference.glu, activation="gelu_erf"), [x], *directions),
     )

@@ -114,7 +114,7 @@ def test_out_gives_the_shape_and_dtype(rng, x64, implementation, dtype, accumula
 def test_derivatives_with_mixed_dtypes(rng, implementation, dtype, accumulate):
     types = [*(((6, 7), source) for source in FLOATS), ((126,), dtype)]
     primals, tangents = ([normal(rng, *t) for t in types] for _ in range(2))
-    seeds = tangents, normal(rng, 126, dtype)
+    directions = tangents, normal(rng, 126, dtype)
 
     def ours(*arrays):
         return stack(
@@ -125,7 +125,9 @@ def test_derivatives_with_mixed_dtypes(rng, implementation, dtype, accumulate):
         return reference.torch.stack(arrays[:3], 1).ravel() + accumulate * arrays[3]
 
     assert_close(
-        derivatives(ours, primals, *seeds), reference.derivatives(theirs, primals, *seeds), 1e-7
+        derivatives(ours, primals, *directions),
+        reference.derivatives(theirs, primals, *directions),
+        1e-7,
     )
 
 

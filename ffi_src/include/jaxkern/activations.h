@@ -4,8 +4,8 @@
 
 #include <string_view>
 
-#include "common/error.h"
-#include "common/portable.h"
+#include "jaxkern/error.h"
+#include "jaxkern/portable.h"
 
 namespace jaxkern {
 

@@ -5,7 +5,7 @@
 //     const Array x = call.operand("x"), y = call.result("y").like(x);
 //     jaxkern::negate(call.ready(), {x.dtype, x.size(), x.data, y.data});
 //   }
-//   const Target<negate> kNegate("negate");
+//   const Target<negate> kNegate("negate", 1);
 //
 // It trusts nothing, because an exported program can reach it without the checks in Python.
 #pragma once
@@ -14,8 +14,9 @@
 #include <string_view>
 #include <vector>
 
-#include "common/dtype.h"
-#include "common/platform.h"
+#include "jaxkern/dtype.h"
+#include "jaxkern/platform.h"
+#include "jaxkern/workspace.h"
 
 struct XLA_FFI_CallFrame;
 struct XLA_FFI_Error;
@@ -65,11 +66,18 @@ class Call {
   Array operand(std::string_view name);
   Array result(std::string_view name);
 
-  bool has_another_result() const;
+  // The next result as scratch memory, or none if no result is left.
+  Workspace workspace(DType);
 
-  // T is bool, int64_t, std::string_view, or a std::span of const float or const int64_t.
+  // T is bool, int64_t, float, std::string_view, or a std::span of const float or const int64_t.
   template <class T>
   T attribute(std::string_view name) const;
+
+  // For an attribute that was added to a target later, which stored programs do not have.
+  template <class T>
+  T attribute(std::string_view name, T otherwise) const {
+    return has_attribute(name) ? attribute<T>(name) : otherwise;
+  }
 
   // Whether the derivative of operand `index` takes part in a tangent or cotangent call.
   bool is_live(int index) const { return attribute<int64_t>("live") >> index & 1; }
@@ -78,6 +86,8 @@ class Call {
   Executor ready(InPlace = InPlace::kRefused) const;
 
  private:
+  bool has_attribute(std::string_view name) const;
+
   const Frame& frame_;
   size_t operands_ = 0, results_ = 0;
 };
@@ -86,15 +96,16 @@ using Binding = void (*)(Call&);
 using Handler = XLA_FFI_Error* (*)(XLA_FFI_CallFrame*);
 
 std::function<XLA_FFI_Error*(XLA_FFI_CallFrame*)> make_handler(const char* name, Binding);
-void add_target(const char* name, Handler);
+void add_target(const char* name, int version, Handler);
 
-// A constant of this type lists its binding among the library's targets.
+// A constant of this type lists its binding among the library's targets. Exported programs store
+// the name and the version, so a change that would break one needs a new binding beside the old.
 template <Binding kBinding>
 class Target {
  public:
-  explicit Target(const char* name) {
+  Target(const char* name, int version) {
     static const auto handler = make_handler(name, kBinding);
-    add_target(name, [](XLA_FFI_CallFrame* frame) { return handler(frame); });
+    add_target(name, version, [](XLA_FFI_CallFrame* frame) { return handler(frame); });
   }
 };
 

@@ -5,8 +5,8 @@
 
 #include <ostream>
 
-#include "common/error.h"
-#include "common/half.h"
+#include "jaxkern/error.h"
+#include "jaxkern/half.h"
 
 namespace jaxkern {
 

@@ -1,4 +1,4 @@
-// Bindings and launchers fail by throwing. The handler in bindings/call.cc hands the message to
+// Bindings and launchers fail by throwing. The handler in xla/call.cc hands the message to
 // XLA: std::invalid_argument as INVALID_ARGUMENT, anything else as INTERNAL.
 #pragma once
 

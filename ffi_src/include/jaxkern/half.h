@@ -7,7 +7,7 @@
 #include <cuda_fp16.h>
 #endif
 
-#include "common/portable.h"
+#include "jaxkern/portable.h"
 
 namespace jaxkern {
 

@@ -1,5 +1,6 @@
-// What a launcher runs on. Launchers are declared once, in this folder, and defined twice: in cpu/
-// for one library and in cuda/ for the other. They allocate no device memory and never synchronise.
+// What a launcher runs on. A family declares its launchers once, and defines them twice: in its
+// cpu*.cc for one library, and in its other files for CUDA's. They allocate no device memory and
+// never synchronise.
 #pragma once
 
 #include <cstdint>
@@ -11,6 +12,9 @@ namespace jaxkern {
 
 #ifdef JAXKERN_CUDA
 using Executor = CUstream_st*;
+
+// Whether the library has kernels for Hopper's tensor cores, and the current GPU runs them.
+bool runs_sm90();
 #else
 struct ThreadPool {
   int64_t threads;

@@ -4,14 +4,14 @@
 #include <array>
 #include <span>
 
-#include "common/divisor.h"
+#include "jaxkern/divisor.h"
 
 namespace jaxkern {
 
 template <int N>
 class Walk {
  public:
-  static constexpr int kMaxAxes = 8;  // after merging; jaxkern/_core/types.py knows this too
+  static constexpr int kMaxAxes = 8;  // after merging; jaxkern/_core/broadcasting.py knows this too
   using Offsets = std::array<int64_t, N>;
 
   struct Axis {

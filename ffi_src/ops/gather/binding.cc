@@ -1,6 +1,6 @@
-#include "common/gather.h"
+#include "ops/gather/gather.h"
 
-#include "bindings/call.h"
+#include "jaxkern/call.h"
 
 namespace jaxkern {
 namespace {
@@ -48,16 +48,12 @@ void bind_gather(Call& call) {
 void bind_scatter_add(Call& call) {
   const Array picks = call.operand("the updates"), indices = call.operand("indices");
   const GatherArgs args = describe(call, call.result("the table"), indices, picks);
-  Workspace workspace{};
-  if (call.has_another_result()) {
-    const Array array = call.result("workspace").of(DType::kUInt8);
-    workspace = {array.data, array.size()};
-  }
+  const Workspace workspace = call.workspace(DType::kUInt8);
   scatter_add(call.ready(), args, workspace);
 }
 
-const Target<bind_gather> kGather("gather");
-const Target<bind_scatter_add> kScatterAdd("scatter_add");
+const Target<bind_gather> kGather("gather", 1);
+const Target<bind_scatter_add> kScatterAdd("scatter_add", 1);
 
 }  // namespace
 }  // namespace jaxkern

@@ -1,10 +1,10 @@
 // Gather and scatter-add on the CPU.
-#include "common/gather.h"
+#include "ops/gather/gather.h"
 
 #include <algorithm>
 #include <vector>
 
-#include "cpu/parallel.h"
+#include "jaxkern/cpu/parallel.h"
 
 namespace jaxkern {
 namespace {

@@ -5,9 +5,9 @@
 //   comb    For long lines that are not aligned to 16 bytes. A thread keeps to one line.
 //   staged  For many single elements from one row of the table. Scattered reads take the cache a
 //           cycle for each line they touch, so a block first copies the row to shared memory.
-#include "common/gather.h"
-#include "cuda/comb.cuh"
-#include "cuda/staging.cuh"
+#include "jaxkern/cuda/comb.cuh"
+#include "jaxkern/cuda/staging.cuh"
+#include "ops/gather/gather.h"
 
 namespace jaxkern {
 namespace {

@@ -5,9 +5,10 @@
 // single elements where it does not.
 #pragma once
 
-#include "common/dtype.h"
-#include "common/platform.h"
-#include "common/walk.h"
+#include "jaxkern/dtype.h"
+#include "jaxkern/platform.h"
+#include "jaxkern/walk.h"
+#include "jaxkern/workspace.h"
 
 namespace jaxkern {
 
@@ -64,11 +65,6 @@ struct GatherArgs {
     const int64_t position = indices[offsets[1]];
     return position < 0 ? -1 : offsets[0] + position * stride;
   }
-};
-
-struct Workspace {
-  void* data;
-  int64_t bytes;
 };
 
 // `fill` is the element for an index out of range, repeated to 16 bytes.

@@ -1,7 +1,7 @@
 // The two ways to scatter-add. Each sums in float32 in an order that depends only on the indices.
 #pragma once
 
-#include "common/gather.h"
+#include "ops/gather/gather.h"
 
 namespace jaxkern {
 

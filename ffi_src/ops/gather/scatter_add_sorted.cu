@@ -10,10 +10,10 @@
 #include <cub/block/block_radix_sort.cuh>
 #include <cub/device/device_radix_sort.cuh>
 
-#include "cuda/comb.cuh"
-#include "cuda/launch.cuh"
-#include "cuda/scatter_add.cuh"
-#include "cuda/vector.cuh"
+#include "jaxkern/cuda/comb.cuh"
+#include "jaxkern/cuda/launch.cuh"
+#include "jaxkern/vector.h"
+#include "ops/gather/scatter_add.cuh"
 
 namespace jaxkern {
 namespace {
@@ -222,37 +222,24 @@ __global__ void __launch_bounds__(kThreads, 4)
     Elements rounded;
 #pragma unroll
     for (int j = 0; j < Columns::kTeeth; ++j) rounded[j] = T(sum.total[j]);
-    if (first + i * kThreads < size) columns[i].store(table + line[i] * sorted.width, rounded);
+    if (first + i * kThreads >= size) continue;
+    if constexpr (std::is_same_v<Columns, Comb>) {
+      columns[i].store(table + line[i] * sorted.width, rounded);
+    } else {  // the same place, found with fewer registers
+      rounded.store(table + (first + i * kThreads) * Columns::kTeeth);
+    }
   }
 }
 
-// Hands out pieces of the workspace. ops/gather_primitives.py sizes it for these requests.
-class Arena {
- public:
-  explicit Arena(Workspace workspace)
-      : next_(uintptr_t(workspace.data)), end_(next_ + workspace.bytes) {}
-
-  template <class T>
-  T* take(int64_t count) {
-    const uintptr_t start = round_up(next_, 256);
-    next_ = start + count * sizeof(T);
-    require(next_ <= end_, "the workspace is too small");
-    return reinterpret_cast<T*>(start);
-  }
-
- private:
-  uintptr_t next_, end_;
-};
-
 Grid grid_for(int64_t threads) { return {ceil_div(threads, kThreads), kThreads}; }
 
-Sorted sort_lines(cudaStream_t stream, const GatherArgs& args, Arena& arena) {
+Sorted sort_lines(cudaStream_t stream, const GatherArgs& args, Workspace& workspace) {
   require(std::max(args.walk.count(), args.table_lines()) < UINT32_MAX, "too many lines to sort");
   Sorted sorted{};
   sorted.count = args.walk.count(), sorted.table_lines = args.table_lines(),
   sorted.width = args.width;
 
-  const auto take = [&] { return arena.take<uint32_t>(sorted.count); };
+  const auto take = [&] { return workspace.take<uint32_t>(sorted.count); };
   cub::DoubleBuffer<uint32_t> keys{take(), take()}, lines{take(), take()};
   const int64_t parts = args.independent_parts();
   const Part part{uint32_t(sorted.table_lines / parts), uint32_t(sorted.count / parts)};
@@ -269,25 +256,25 @@ Sorted sort_lines(cudaStream_t stream, const GatherArgs& args, Arena& arena) {
                                             std::bit_width(sorted.table_lines), stream));
     };
     sort(nullptr);
-    sort(arena.take<char>(bytes));
+    sort(workspace.take<char>(bytes));
   }
   sorted.keys = keys.Current(), sorted.lines = lines.Current();
 
   sorted.group_bits = args.width < kWarp ? 5 : 0;
   const int64_t groups = ceil_div(int64_t{sorted.table_lines}, 1 << sorted.group_bits);
-  sorted.starts = arena.take<uint32_t>(groups + 1);
+  sorted.starts = workspace.take<uint32_t>(groups + 1);
   launch(start_kernel, grid_for(groups + 1), stream, sorted, groups);
   return sorted;
 }
 
 template <class T, class Columns>
-void sum_lines(cudaStream_t stream, const GatherArgs& args, Sorted sorted, Arena& arena) {
+void sum_lines(cudaStream_t stream, const GatherArgs& args, Sorted sorted, Workspace& workspace) {
   const int64_t threads = Columns::threads_for(args.width);
   const T* const updates = static_cast<const T*>(args.picks);
   sorted.threads = Divisor<uint64_t>(threads);
   for (int level = 1; int64_t{sorted.longest_run} >> level * kRadixBits; ++level) {
     const int64_t entries = sorted.count >> level * kRadixBits;
-    sorted.sums[level] = arena.take<float>(entries * args.width);
+    sorted.sums[level] = workspace.take<float>(entries * args.width);
     launch(level_kernel<T, Columns>, grid_for(entries * threads), stream, sorted, updates, level);
   }
   launch(table_kernel<T, Columns>,
@@ -299,13 +286,12 @@ void sum_lines(cudaStream_t stream, const GatherArgs& args, Sorted sorted, Arena
 
 void scatter_add_by_sorting(Executor stream, const GatherArgs& args, Workspace workspace) {
   dispatch_float(args.dtype, [&]<class T>() {
-    Arena arena(workspace);
-    const Sorted sorted = sort_lines(stream, args, arena);
+    const Sorted sorted = sort_lines(stream, args, workspace);
     const bool aligned = widest_unit(args.table, args.picks, args.width * sizeof(T)) == 16;
     const auto sum = aligned                   ? sum_lines<T, Adjacent<Vector<T>::kSize>>
                      : Comb::suits(args.width) ? sum_lines<T, Comb>
                                                : sum_lines<T, Adjacent<1>>;
-    sum(stream, args, sorted, arena);
+    sum(stream, args, sorted, workspace);
   });
 }
 

@@ -5,15 +5,15 @@
 // ballots, and the first of them adds their sum. No atomics and no sorting; the ballots bound it.
 #include <algorithm>
 
-#include "cuda/launch.cuh"
-#include "cuda/scatter_add.cuh"
-#include "cuda/vector.cuh"
+#include "jaxkern/cuda/launch.cuh"
+#include "jaxkern/vector.h"
+#include "ops/gather/scatter_add.cuh"
 
 namespace jaxkern {
 namespace {
 
 constexpr int kTileBits = 12,
-              kTile = 1 << kTileBits;  // ops/gather_primitives.py chooses this path by it
+              kTile = 1 << kTileBits;  // ops/gather/primitives.py chooses this path by it
 constexpr int kBatch = 8;         // loads in flight for each lane, twice over while it prefetches
 constexpr int kSmallTile = 1024;  // elements that short slabs are grouped into
 
@@ -146,8 +146,8 @@ void scatter_add_in_tiles(Executor stream, const GatherArgs& args) {
 
 void scatter_add(Executor stream, const GatherArgs& args, Workspace workspace) {
   if (args.table_lines() == 0) return;
-  workspace.data ? scatter_add_by_sorting(stream, args, workspace)
-                 : scatter_add_in_tiles(stream, args);
+  workspace.exists() ? scatter_add_by_sorting(stream, args, workspace)
+                     : scatter_add_in_tiles(stream, args);
 }
 
 }  // namespace jaxkern

@@ -1,25 +1,8 @@
-#include "common/elementwise.h"
-
-#include "bindings/call.h"
+#include "jaxkern/call.h"
+#include "ops/glu/glu.h"
 
 namespace jaxkern {
 namespace {
-
-constexpr int kFirstOutput = ElementwiseArgs::kMaxInputs;
-using Strides = decltype(ElementwiseArgs::walk)::Offsets;
-
-void bind_add(Call& call) {
-  const Array sum = call.result("the sum");
-  const Array x = call.operand("x").of(sum.dtype).broadcasts_to(sum.shape);
-  const Array y = call.operand("y").of(sum.dtype).broadcasts_to(sum.shape);
-  ElementwiseArgs args{sum.dtype, {}, {x.data, y.data}, {sum.data}};
-  for (int64_t axis = -1; axis >= -std::ssize(sum.shape); --axis) {
-    Strides strides{x.shape.stride(axis), y.shape.stride(axis)};
-    strides[kFirstOutput] = sum.shape.stride(axis);
-    args.walk.add_axis(sum.shape.at(axis), strides);
-  }
-  add(call.ready(InPlace::kAllowed), args);
-}
 
 // A value and a gate, or their derivatives: the halves of one array, or two arrays.
 struct Halves {
@@ -55,7 +38,7 @@ void bind_glu(Call& call) {
 
   const auto [value, gate] = packed ? split(x) : Halves{x.data, call.operand("gate").like(x).data};
   ElementwiseArgs args{x.dtype, {}, {value, gate}, {}};
-  Strides pitches;
+  ElementwiseArgs::Arrays::Offsets pitches;
   pitches.fill(2 * width);
   if (kPass == Pass::kTangent) {
     const Halves tangents = take_live(&Call::operand, "a tangent");
@@ -68,18 +51,17 @@ void bind_glu(Call& call) {
     args.out[0] = cotangents.value, args.out[1] = cotangents.gate;
   } else {
     args.out[0] = call.result("y").of(x.dtype).shaped(shape).data;
-    pitches[kFirstOutput] = width;
+    pitches[ElementwiseArgs::kFirstOutput] = width;
   }
   args.walk.add_axis(width, {1, 1, 1, 1, 1, 1});
   args.walk.add_axis(lines, pitches);
-  gated_unit(call.ready(InPlace::kAllowed), args, kPass,
-             parse_activation(call.attribute<std::string_view>("activation")));
+  const Nonlinearity nonlinearity = take_nonlinearity(call, true);
+  gated_unit(call.ready(InPlace::kAllowed), args, kPass, nonlinearity);
 }
 
-const Target<bind_add> kAdd("add");
-const Target<bind_glu<Pass::kForward>> kForward("glu");
-const Target<bind_glu<Pass::kTangent>> kTangent("glu_tangent");
-const Target<bind_glu<Pass::kCotangent>> kCotangent("glu_cotangent");
+const Target<bind_glu<Pass::kForward>> kForward("glu", 1);
+const Target<bind_glu<Pass::kTangent>> kTangent("glu_tangent", 1);
+const Target<bind_glu<Pass::kCotangent>> kCotangent("glu_cotangent", 1);
 
 }  // namespace
 }  // namespace jaxkern

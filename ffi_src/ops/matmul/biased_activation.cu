@@ -1,12 +1,11 @@
 // The cotangents of a product's pre-activations and biases, in one pass that memory bounds.
 //
-// A block takes a stretch of rows. A thread keeps to one vector of columns, and sums its cotangents
-// as it writes them. The block adds up its threads, and a second kernel the stretches, always in
+// A block takes a chunk of rows. A thread keeps to one vector of columns, and sums its cotangents
+// as it writes them. The block adds up its threads, and a second kernel the chunks, always in
 // the same order.
-#include "common/biased_activation.h"
-#include "common/elementwise.h"
-#include "cuda/launch.cuh"
-#include "cuda/vector.cuh"
+#include "jaxkern/cuda/launch.cuh"
+#include "jaxkern/vector.h"
+#include "ops/matmul/biased_activation.h"
 
 namespace jaxkern {
 namespace {
@@ -32,29 +31,29 @@ __device__ __forceinline__ void sum_over_block_rows(float (&sums)[kCount]) {
 template <class T, int kWidth, int kSides>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     cotangent_kernel(const __grid_constant__ BiasedActivationArgs args, unsigned blocks_across,
-                     int stretch_rows) {
+                     int chunk_rows) {
   using Elements = Vector<T, kWidth>;
-  const unsigned slot = blockIdx.x / blocks_across, entry = slot / unsigned(args.stretches);
+  const unsigned slot = blockIdx.x / blocks_across, entry = slot / unsigned(args.chunks);
   const int64_t column = (int64_t{blockIdx.x % blocks_across} * blockDim.x + threadIdx.x) * kWidth;
-  const int64_t first = int64_t{slot % unsigned(args.stretches)} * stretch_rows;
-  const int rows = column < args.n ? clamp(args.m - first, 0, stretch_rows) : 0;
+  const int64_t first = int64_t{slot % unsigned(args.chunks)} * chunk_rows;
+  const int rows = column < args.n ? clamp(args.m - first, 0, chunk_rows) : 0;
 
   float sums[kSides][kWidth] = {};
-  for (int in_stretch = threadIdx.y; in_stretch < rows; in_stretch += blockDim.y) {
-    const int64_t row = first + in_stretch;
+  for (int in_chunk = threadIdx.y; in_chunk < rows; in_chunk += blockDim.y) {
+    const int64_t row = first + in_chunk;
     const Elements g = Elements::load(args.y_cotangent.at<T>(entry, row, column));
     Elements z[kSides];
 #pragma unroll
     for (int s = 0; s < kSides; ++s) z[s] = Elements::load(args.z[s].at<T>(entry, row, column));
-    dispatch_activation(args.activation, [&]<class F>(F f) {
+    dispatch_activation(args.nonlinearity.activation, [&]<class F>(F f) {
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) {
         std::array<float, kSides> cotangents;
         if constexpr (kSides == 2) {
           cotangents =
-              GatedUnit<Pass::kCotangent, F>{}({float(z[0][i]), float(z[1][i]), float(g[i])});
+              args.nonlinearity.at(f, float(z[0][i]), float(z[1][i])).cotangents(float(g[i]));
         } else {
-          cotangents = {float(g[i]) * f(float(z[0][i])).slope};
+          cotangents = {float(g[i]) * args.nonlinearity.activate(f, float(z[0][i])).slope};
         }
 #pragma unroll
         for (int s = 0; s < kSides; ++s) z[s][i] = T(cotangents[s]), sums[s][i] += cotangents[s];
@@ -79,13 +78,12 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
 
 __global__ void __launch_bounds__(kThreads)
     finish_kernel(const __grid_constant__ BiasedActivationArgs args, unsigned blocks_across) {
-  const int64_t entry = blockIdx.x / blocks_across, width = args.sides() * args.n;
+  const int64_t entry = blockIdx.x / blocks_across, width = args.nonlinearity.sides() * args.n;
   const int64_t column = int64_t{blockIdx.x % blocks_across} * blockDim.x + threadIdx.x;
   float sum[1] = {};
 #pragma unroll 8
-  for (int stretch = threadIdx.y; stretch < (column < width ? args.stretches : 0);
-       stretch += blockDim.y) {
-    sum[0] += args.partial_sums[(entry * args.stretches + stretch) * width + column];
+  for (int chunk = threadIdx.y; chunk < (column < width ? args.chunks : 0); chunk += blockDim.y) {
+    sum[0] += args.partial_sums[(entry * args.chunks + chunk) * width + column];
   }
   sum_over_block_rows(sum);
   const int side = column >= args.n;
@@ -99,10 +97,10 @@ void launch_cotangent(cudaStream_t stream, const BiasedActivationArgs& args) {
   const int64_t vectors = args.n / kWidth;
   const unsigned across = std::min<int64_t>(vectors, kWarp);
   const int64_t blocks_across = ceil_div(vectors, across);
-  require(args.m / args.stretches < 1 << 30, "too few partial sums for ", args.m, " rows");
-  launch(args.gated ? cotangent_kernel<T, kWidth, 2> : cotangent_kernel<T, kWidth, 1>,
-         {args.batch * args.stretches * blocks_across, {across, kThreads / across}}, stream, args,
-         blocks_across, ceil_div(args.m, args.stretches));
+  require(args.m / args.chunks < 1 << 30, "too few partial sums for ", args.m, " rows");
+  launch(args.nonlinearity.gated ? cotangent_kernel<T, kWidth, 2> : cotangent_kernel<T, kWidth, 1>,
+         {args.batch * args.chunks * blocks_across, {across, kThreads / across}}, stream, args,
+         blocks_across, ceil_div(args.m, args.chunks));
 }
 
 }  // namespace
@@ -117,7 +115,7 @@ void biased_activation_cotangent(Executor stream, const BiasedActivationArgs& ar
   });
   if (!args.partial_sums) return;
   constexpr unsigned kSector = 8;  // columns for each block: few, so that there are many blocks
-  const int64_t blocks_across = ceil_div(args.sides() * args.n, kSector);
+  const int64_t blocks_across = ceil_div(args.nonlinearity.sides() * args.n, kSector);
   launch(finish_kernel, {args.batch * blocks_across, {kSector, kThreads / kSector}}, stream, args,
          blocks_across);
 }

@@ -2,7 +2,10 @@
 // same pass its sums over rows, for the biases in z. It has a CUDA kernel only.
 #pragma once
 
-#include "common/matmul.h"
+#include "jaxkern/dtype.h"
+#include "jaxkern/matrix.h"
+#include "jaxkern/nonlinearity.h"
+#include "jaxkern/platform.h"
 
 namespace jaxkern {
 
@@ -11,14 +14,11 @@ namespace jaxkern {
 struct BiasedActivationArgs {
   DType dtype;
   int64_t batch, m, n;
-  bool gated;
-  Activation activation;
+  Nonlinearity nonlinearity;
   Matrix z[2], y_cotangent;
   Matrix z_cotangent[2], bias_cotangent[2];
-  float* partial_sums;  // [batch, stretches, sides, n]
-  int64_t stretches;    // of rows. At least 1.
-
-  JAXKERN_INLINE int sides() const { return gated ? 2 : 1; }
+  float* partial_sums;  // [batch, chunks, sides, n]
+  int64_t chunks;       // of rows. At least 1.
 };
 
 void biased_activation_cotangent(Executor, const BiasedActivationArgs&);

@@ -1,9 +1,7 @@
-#if defined(JAXKERN_CUDA) || defined(JAXKERN_NAIVE)
+#include "ops/matmul/matmul.h"
 
-#include "common/matmul.h"
-
-#include "bindings/call.h"
-#include "common/biased_activation.h"
+#include "jaxkern/call.h"
+#include "ops/matmul/biased_activation.h"
 
 namespace jaxkern {
 namespace {
@@ -43,50 +41,46 @@ class Gate {
 template <void (*kLaunch)(Executor, const MatmulArgs&)>
 void bind_matmul(Call& call) {
   const Gate gate(call);
-  const auto activation = call.attribute<std::string_view>("activation");
   const Array a = call.operand("a"), y = call.result("y");
   MatmulArgs args{};
+  Epilogue& out = args.out;
   args.dtype = a.dtype;
-  args.float_result = y.dtype == DType::kFloat32;
+  out.float_result = y.dtype == DType::kFloat32;
   args.highest_precision = call.attribute<bool>("highest_precision");
   args.a_transposed = call.attribute<bool>("a_transposed");
   args.b_transposed = call.attribute<bool>("b_transposed");
-  args.batch = y.shape.at(-3), args.m = y.shape.at(-2), args.n = y.shape.at(-1);
+  out.batch = y.shape.at(-3), out.m = y.shape.at(-2), out.n = y.shape.at(-1);
   args.k = a.shape.at(args.a_transposed ? -2 : -1);
-  args.gated = gate.exists();
-  args.activation = activation == "none" ? Activation::kNone : parse_activation(activation);
-  args.a = args.a_transposed ? to_matrix(a, args.batch, args.k, args.m, true)
-                             : to_matrix(a, args.batch, args.m, args.k, true);
-  args.y = to_matrix(args.float_result ? y : y.of(a.dtype), args.batch, args.m, args.n, false);
+  out.nonlinearity = take_nonlinearity(call, gate.exists(), /*may_be_none=*/true);
+  args.a = args.a_transposed ? to_matrix(a, out.batch, args.k, out.m, true)
+                             : to_matrix(a, out.batch, out.m, args.k, true);
+  out.y = to_matrix(out.float_result ? y : y.of(a.dtype), out.batch, out.m, out.n, false);
 
   // Takes the value's and the gate's [lines, n] matrices, or their transposes.
   const auto take_sides = [&](Matrix(&sides)[2], auto next, int64_t lines, bool transposed,
                               bool shared) {
-    const int64_t columns = gate.halves() * args.n;
+    const int64_t columns = gate.halves() * out.n;
     for (int index = 0; index < gate.arrays(); ++index) {
       const Array array = next();
       gate.assign(sides, index,
-                  transposed ? to_matrix(array, args.batch, columns, lines, shared)
-                             : to_matrix(array, args.batch, lines, columns, shared),
-                  args.n * (transposed ? lines : 1) * size_of(array.dtype));
+                  transposed ? to_matrix(array, out.batch, columns, lines, shared)
+                             : to_matrix(array, out.batch, lines, columns, shared),
+                  out.n * (transposed ? lines : 1) * size_of(array.dtype));
     }
   };
   take_sides(
       args.b, [&] { return call.operand("b").of(a.dtype); }, args.k, args.b_transposed, true);
-  require(!args.gated || args.b[0].batch_stride == args.b[1].batch_stride,
+  require(!out.gated() || args.b[0].batch_stride == args.b[1].batch_stride,
           "the two weights differ in shape");
   if (const auto bias = call.attribute<std::string_view>("bias"); bias != "none") {
-    args.float_bias = bias == "float32";
-    const DType dtype = args.float_bias ? DType::kFloat32 : a.dtype;
-    take_sides(args.bias, [&] { return call.operand("bias").of(dtype); }, 1, false, true);
+    out.float_bias = bias == "float32";
+    const DType dtype = out.float_bias ? DType::kFloat32 : a.dtype;
+    take_sides(out.bias, [&] { return call.operand("bias").of(dtype); }, 1, false, true);
   }
   if (call.attribute<bool>("save")) {
-    take_sides(args.z, [&] { return call.result("z").of(y.dtype); }, args.m, false, false);
+    take_sides(out.z, [&] { return call.result("z").of(y.dtype); }, out.m, false, false);
   }
-  if (call.has_another_result()) {
-    const Array workspace = call.result("the workspace").of(DType::kFloat32);
-    args.workspace = {static_cast<float*>(workspace.data), size_t(workspace.size())};
-  }
+  args.workspace = call.workspace(DType::kFloat32);
   kLaunch(call.ready(), args);
 }
 
@@ -103,8 +97,7 @@ void bind_biased_activation_cotangent(Call& call) {
   BiasedActivationArgs args{};
   args.dtype = z.dtype;
   args.batch = z.along(-1 - row_axes).outer, args.m = 1, args.n = columns / gate.halves();
-  args.gated = gate.exists();
-  args.activation = parse_activation(call.attribute<std::string_view>("activation"));
+  args.nonlinearity = take_nonlinearity(call, gate.exists());
   Array bias{"", DType::kFloat32, z.shape, nullptr};
   for (int64_t axis = -2; axis >= -1 - row_axes; --axis) {
     args.m *= z.shape.at(axis), bias.shape = bias.shape.with(axis, 1);
@@ -127,20 +120,18 @@ void bind_biased_activation_cotangent(Call& call) {
   }
 
   const Array sums = call.result("the partial sums").of(DType::kFloat32);
-  const int64_t each = args.batch * args.sides() * args.n;
-  args.stretches = each ? sums.size() / each : 1;
-  require(args.stretches > 0, "the partial sums need room for ", each, " elements");
+  const int64_t each = args.batch * args.nonlinearity.sides() * args.n;
+  args.chunks = each ? sums.size() / each : 1;
+  require(args.chunks > 0, "the partial sums need room for ", each, " elements");
   if (args.bias_cotangent[0].data || args.bias_cotangent[1].data) {
     args.partial_sums = static_cast<float*>(sums.data);
   }
   biased_activation_cotangent(call.ready(), args);
 }
 
-const Target<bind_matmul<matmul>> kMatmul("matmul");
-const Target<bind_matmul<matmul_shared>> kMatmulShared("matmul_shared");
-const Target<bind_biased_activation_cotangent> kBiasedActivation("biased_activation_cotangent");
+const Target<bind_matmul<matmul>> kMatmul("matmul", 1);
+const Target<bind_matmul<matmul_shared>> kMatmulShared("matmul_shared", 1);
+const Target<bind_biased_activation_cotangent> kBiasedActivation("biased_activation_cotangent", 1);
 
 }  // namespace
 }  // namespace jaxkern
-
-#endif

@@ -3,11 +3,10 @@
 // A thread sums 4 × 4 patches of the result: one or two down, and two across, half a tile apart. In
 // a gated product the left half of a tile holds value columns and the right half the same columns
 // of the gate, so a thread has both. Issuing the multiply-adds bounds its speed.
-#include "common/divisor.h"
-#include "common/matmul.h"
-#include "cuda/hopper/matmul.h"
-#include "cuda/launch.cuh"
-#include "cuda/vector.cuh"
+#include "jaxkern/cuda/launch.cuh"
+#include "jaxkern/divisor.h"
+#include "jaxkern/vector.h"
+#include "ops/matmul/matmul.h"
 
 namespace jaxkern {
 namespace {
@@ -99,39 +98,23 @@ class PanelLoader {
   Elements held_[kLoads];
 };
 
+// Out of line, since a thread of a large tile runs it 16 times.
 template <class T>
-__device__ __forceinline__ void store_four(T* to, int64_t count, Four values) {
-  const Vector<T, 4> four{T(values[0]), T(values[1]), T(values[2]), T(values[3])};
-  if (count >= 4 && reinterpret_cast<uintptr_t>(to) % sizeof(four) == 0) return four.store(to);
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    if (i < count) to[i] = four[i];
-  }
+__device__ __noinline__ void finish(const Epilogue& epilogue, int64_t entry, int64_t row,
+                                    int64_t column, Four sums, Four gate) {
+  FourColumns<T>::finish(epilogue, entry, row, column, sums, gate);
 }
 
-// The epilogue for four columns of one row. Out of line, since a thread runs it 16 times.
-template <class T>
-__device__ __noinline__ void finish(const MatmulArgs& args, int64_t entry, int64_t row,
-                                    int64_t column, Four value, Four gate) {
-  const auto store = [&](const Matrix& matrix, Four values) {
-    args.float_result ? store_four(matrix.at<float>(entry, row, column), args.n - column, values)
-                      : store_four(matrix.at<T>(entry, row, column), args.n - column, values);
-  };
-  const auto complete = [&](int side, Four& sums) {
-    if (args.bias[side].data) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) sums[i] += args.load_bias<T>(side, entry, column + i);
-    }
-    if (args.z[side].data) store(args.z[side], sums);
-  };
-  complete(0, value);
-  if (args.gated) complete(1, gate);
-  dispatch_activation(args.activation, [&](auto f) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      value[i] = f(args.gated ? gate[i] : value[i]).value * (args.gated ? value[i] : 1);
-  });
-  store(args.y, value);
+// Where a block's tile starts.
+struct Corner {
+  int64_t entry, top, left;
+};
+
+// blockIdx.x, in a form that the compiler must read anew each time.
+__device__ __forceinline__ unsigned fresh_block_index() {
+  unsigned index;
+  asm volatile("mov.u32 %0, %%ctaid.x;" : "=r"(index));
+  return index;
 }
 
 struct Line {
@@ -145,22 +128,25 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerSm)
                          Divisor<uint32_t> down) {
   constexpr int kHalf = Tile::kSide / 2, kRows = 4 * Tile::kPatchesDown;
   __shared__ __align__(16) typename Tile::Panel a_panels[2], b_panels[2];
-  const auto [rest, tile_column] = across.divide(blockIdx.x);
-  const auto [entry, tile_row] = down.divide(rest);
-  const int64_t top = int64_t{tile_row} * Tile::kSide;
-  const int64_t left = int64_t{tile_column} * (args.gated ? kHalf : Tile::kSide);
+  const auto locate = [&] {
+    const auto [rest, tile_column] = across.divide(fresh_block_index());
+    const auto [entry, tile_row] = down.divide(rest);
+    return Corner{entry, int64_t{tile_row} * Tile::kSide,
+                  int64_t{tile_column} * (args.out.gated() ? kHalf : Tile::kSide)};
+  };
 
-  PanelLoader<T, Tile> a(!args.a_transposed, entry, args.m,
-                         [&](int i) { return Line{&args.a, top + i}; });
-  PanelLoader<T, Tile> b(args.b_transposed, entry, args.n, [&](int i) {
-    return args.gated && i >= kHalf ? Line{&args.b[1], left + i - kHalf}
-                                    : Line{&args.b[0], left + i};
+  const Corner first = locate();
+  PanelLoader<T, Tile> a(!args.a_transposed, first.entry, args.out.m,
+                         [&](int i) { return Line{&args.a, first.top + i}; });
+  PanelLoader<T, Tile> b(args.b_transposed, first.entry, args.out.n, [&](int i) {
+    return args.out.gated() && i >= kHalf ? Line{&args.b[1], first.left + i - kHalf}
+                                          : Line{&args.b[0], first.left + i};
   });
   const int row = threadIdx.x / Tile::kAcross * 4, column = threadIdx.x % Tile::kAcross * 4;
 
   Four sums[kRows][2] = {};
   const auto fetch = [&](unsigned panels_left) {
-    const int last = (args.k - 1) % Tile::kDepth + 1;
+    const int last = (unsigned(args.k) - 1) % Tile::kDepth + 1;
     const int depth = panels_left > 1 ? Tile::kDepth : panels_left * last;
     a.fetch(depth), b.fetch(depth);
   };
@@ -193,23 +179,33 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerSm)
     }
   }
 
+  const auto [entry, top, left] = locate();  // again, since the loop has no registers to spare
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
     const int64_t y_row = top + row + i / 4 * kHalf + i % 4;
-    if (y_row >= args.m) break;
-    finish<T>(args, entry, y_row, left + column, sums[i][0], sums[i][1]);
-    if (!args.gated) finish<T>(args, entry, y_row, left + column + kHalf, sums[i][1], {});
+    if (y_row >= args.out.m) break;
+    if constexpr (Tile::kPatchesDown == 1) {  // small products are short enough for a call to show
+#pragma unroll 1
+      for (int half = 0; half < 2 / args.out.sides(); ++half) {
+        FourColumns<T>::finish(args.out, entry, y_row, left + column + half * kHalf,
+                               half ? sums[i][1] : sums[i][0], sums[i][1]);
+      }
+    } else {
+      finish<T>(args.out, entry, y_row, left + column, sums[i][0], sums[i][1]);
+      if (!args.out.gated())
+        finish<T>(args.out, entry, y_row, left + column + kHalf, sums[i][1], {});
+    }
   }
 }
 
 template <class Tile>
 int64_t tiles_across(const MatmulArgs& args) {
-  return ceil_div(args.n, args.gated ? Tile::kSide / 2 : Tile::kSide);
+  return ceil_div(args.out.n, args.out.gated() ? Tile::kSide / 2 : Tile::kSide);
 }
 
 template <class Tile>
 int64_t count_tiles(const MatmulArgs& args) {
-  return args.batch * ceil_div(args.m, Tile::kSide) * tiles_across<Tile>(args);
+  return args.out.batch * ceil_div(args.out.m, Tile::kSide) * tiles_across<Tile>(args);
 }
 
 template <class T, class Tile>
@@ -217,7 +213,7 @@ void launch_tiles(cudaStream_t stream, const MatmulArgs& args) {
   require(args.k / Tile::kDepth < UINT32_MAX, "too large: a sum of ", args.k);
   launch(matmul_shared_kernel<T, Tile>, {count_tiles<Tile>(args), Tile::kThreads}, stream, args,
          Divisor<uint32_t>(tiles_across<Tile>(args)),
-         Divisor<uint32_t>(ceil_div(args.m, Tile::kSide)));
+         Divisor<uint32_t>(ceil_div(args.out.m, Tile::kSide)));
 }
 
 }  // namespace
@@ -227,16 +223,9 @@ void matmul_shared(Executor stream, const MatmulArgs& args) {
     if (count_tiles<SmallTile>(args) == 0) return;
     const bool fills_gpu =
         count_tiles<LargeTile>(args) >= device_attribute(cudaDevAttrMultiProcessorCount);
-    const bool large = fills_gpu && std::min(args.m, args.n) > SmallTile::kSide;
+    const bool large = fills_gpu && std::min(args.out.m, args.out.n) > SmallTile::kSide;
     (large ? launch_tiles<T, LargeTile> : launch_tiles<T, SmallTile>)(stream, args);
   });
-}
-
-void matmul(Executor stream, const MatmulArgs& args) {
-#ifdef JAXKERN_HOPPER
-  if (hopper::can_multiply(args)) return hopper::matmul(stream, args);
-#endif
-  matmul_shared(stream, args);
 }
 
 }  // namespace jaxkern

@@ -5,8 +5,8 @@
 //                         dv/dbeta = -s² / beta²
 #pragma once
 
-#include "common/sine.h"
-#include "common/snake.h"
+#include "ops/snake/sine.h"
+#include "ops/snake/snake.h"
 
 namespace jaxkern {
 
@@ -55,19 +55,19 @@ struct SnakeActivation {
   SnakeCoefficients<V> k;
   ParameterSums<V> sums{};
 
-  // Forward: v. Tangent: dv, for `seed` = du. Cotangent: that of u, for `seed` = that of v.
-  JAXKERN_INLINE V operator()(V u, V seed) {
+  // Forward: v. Tangent: dv, given du as `derivative`. Cotangent: that of u, given that of v.
+  JAXKERN_INLINE V operator()(V u, V derivative) {
     const auto [s, c] = sin_cos<kSineError>(k.alpha * u);
     const V by_u = 2 * k.alpha * k.inverse_beta;
     if constexpr (kPass == Pass::kForward) {
       return mad(s * k.inverse_beta, s, u);
     } else if constexpr (kPass == Pass::kTangent) {
-      return mad(s, mad(c, mad(by_u, seed, k.by_alpha * u), k.by_beta * s), seed);
+      return mad(s, mad(c, mad(by_u, derivative, k.by_alpha * u), k.by_beta * s), derivative);
     } else {
-      const V with_s = seed * s, with_sc = with_s * c;
+      const V with_s = derivative * s, with_sc = with_s * c;
       sums.alpha = mad(with_sc, u, sums.alpha);
       sums.beta = mad(with_s, s, sums.beta);
-      return mad(by_u, with_sc, seed);
+      return mad(by_u, with_sc, derivative);
     }
   }
 };

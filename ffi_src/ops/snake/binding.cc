@@ -1,8 +1,8 @@
-#include "common/snake.h"
+#include "ops/snake/snake.h"
 
 #include <algorithm>
 
-#include "bindings/call.h"
+#include "jaxkern/call.h"
 
 namespace jaxkern {
 namespace {
@@ -46,7 +46,7 @@ SnakeArgs take_arguments(Call& call, Pass pass, const SnakeFilters* filters) {
         call.operand("lengths").of(DType::kInt32).shaped(x.shape.with(axis, 1)).data);
   }
   if (pass == Pass::kTangent) {
-    if (call.is_live(0)) args.seed = call.operand("x's tangent").like(x).data;
+    if (call.is_live(0)) args.derivative = call.operand("x's tangent").like(x).data;
     if (call.is_live(1)) args.alpha_tangent = parameter(call.operand("alpha's tangent"));
     if (call.is_live(2)) args.beta_tangent = parameter(call.operand("beta's tangent"));
   }
@@ -55,17 +55,16 @@ SnakeArgs take_arguments(Call& call, Pass pass, const SnakeFilters* filters) {
     return args;
   }
 
-  args.seed = call.operand("y's cotangent").of(x.dtype).shaped(y_shape).data;
+  args.derivative = call.operand("y's cotangent").of(x.dtype).shaped(y_shape).data;
   if (call.is_live(0)) args.out = call.result("x's cotangent").like(x).data;
   if (call.is_live(1)) args.alpha_cotangent = per_row(call.result("alpha's cotangent"));
   if (call.is_live(2)) args.beta_cotangent = per_row(call.result("beta's cotangent"));
   if (call.is_live(1) || call.is_live(2)) {
-    args.slots = args.rows.length * size_of(x.dtype) / SnakeArgs::kBytesPerSlot + 1;
-    args.partial_sums =
-        static_cast<ParameterSums<float>*>(call.result("workspace")
-                                               .of(DType::kFloat32)
-                                               .shaped(x.shape.with(axis, 2 * args.slots))
-                                               .data);
+    const Array sums = call.result("the workspace").of(DType::kFloat32);
+    args.slots = sums.shape.at(axis) / 2;
+    require(args.slots > 0, "the workspace has no slots");
+    sums.shaped(x.shape.with(axis, 2 * args.slots));
+    args.partial_sums = static_cast<ParameterSums<float>*>(sums.data);
   }
   return args;
 }
@@ -98,12 +97,12 @@ void bind_snake(Call& call) {
   snake(call.ready(InPlace::kAllowed), args);
 }
 
-const Target<bind_snake<Pass::kForward>> kPlainForward("snake");
-const Target<bind_snake<Pass::kTangent>> kPlainTangent("snake_tangent");
-const Target<bind_snake<Pass::kCotangent>> kPlainCotangent("snake_cotangent");
-const Target<bind_anti_alias_snake<Pass::kForward>> kForward("anti_alias_snake");
-const Target<bind_anti_alias_snake<Pass::kTangent>> kTangent("anti_alias_snake_tangent");
-const Target<bind_anti_alias_snake<Pass::kCotangent>> kCotangent("anti_alias_snake_cotangent");
+const Target<bind_snake<Pass::kForward>> kPlainForward("snake", 1);
+const Target<bind_snake<Pass::kTangent>> kPlainTangent("snake_tangent", 1);
+const Target<bind_snake<Pass::kCotangent>> kPlainCotangent("snake_cotangent", 1);
+const Target<bind_anti_alias_snake<Pass::kForward>> kForward("anti_alias_snake", 1);
+const Target<bind_anti_alias_snake<Pass::kTangent>> kTangent("anti_alias_snake_tangent", 1);
+const Target<bind_anti_alias_snake<Pass::kCotangent>> kCotangent("anti_alias_snake_cotangent", 1);
 
 }  // namespace
 }  // namespace jaxkern

@@ -1,8 +1,8 @@
-#include "cpu/snake_rows.h"
+#include "ops/snake/cpu_rows.h"
 
 #include <type_traits>
 
-#include "cpu/parallel.h"
+#include "jaxkern/cpu/parallel.h"
 
 namespace jaxkern {
 namespace {
@@ -31,8 +31,8 @@ void transpose(const LaneBuffer* from, LaneBuffer* to) {
 
 }  // namespace
 
-RowTask::RowTask(const SnakeArgs& args, int64_t first_row, int size, int64_t stretch)
-    : stretch(stretch),
+RowTask::RowTask(const SnakeArgs& args, int64_t first_row, int size, int64_t chunk)
+    : chunk(chunk),
       length(args.length_of(first_row)),
       args_(args),
       first_row_(first_row),
@@ -100,35 +100,36 @@ void RowTask::store(const LaneBuffer* from, int64_t signal_length, int64_t time,
 
 void RowTask::store_sums(const ParameterSums<Lanes>& sums) const {
   for (int lane = 0; args_.partial_sums && lane < size_; ++lane) {
-    args_.partial_sums[row(lane) * args_.slots + stretch] = {sums.alpha[lane], sums.beta[lane]};
+    args_.partial_sums[row(lane) * args_.slots + chunk] = {sums.alpha[lane], sums.beta[lane]};
   }
 }
 
 void for_each_task(const ThreadPool& pool, const SnakeArgs& args, int span, int cost,
                    const std::function<void(const RowTask&)>& run) {
   const int64_t rows = args.rows.outer * args.rows.inner, groups = ceil_div(rows, kLanes);
-  const int64_t stretches = ceil_div(args.rows.length, span);
-  parallel_for(pool, groups * stretches, 500 + cost * std::min<int64_t>(args.rows.length, span),
+  const int64_t chunks = ceil_div(args.rows.length, span);
+  args.require_slots(chunks);
+  parallel_for(pool, groups * chunks, 500 + cost * std::min<int64_t>(args.rows.length, span),
                [&](int64_t task) {
                  // Consecutive tasks are neighbours in memory.
                  const bool along_time = args.rows.inner == 1;
-                 const int64_t group = along_time ? task / stretches : task % groups;
-                 const int64_t stretch = along_time ? task % stretches : task / groups;
+                 const int64_t group = along_time ? task / chunks : task % groups;
+                 const int64_t chunk = along_time ? task % chunks : task / groups;
                  const int64_t end = std::min(rows, (group + 1) * kLanes);
                  for (int64_t first = group * kLanes, next; first < end; first = next) {
                    for (next = first + 1;
                         next < end && args.length_of(next) == args.length_of(first);)
                      ++next;
-                   run(RowTask(args, first, next - first, stretch));
+                   run(RowTask(args, first, next - first, chunk));
                  }
                });
 
   if (!args.partial_sums) return;
-  parallel_for(pool, rows, 50 + 4 * stretches, [&](int64_t row) {
+  parallel_for(pool, rows, 50 + 4 * chunks, [&](int64_t row) {
     ParameterSums<double> total{};
-    for (int64_t stretch = 0; stretch < stretches; ++stretch) {
-      total.alpha += args.partial_sums[row * args.slots + stretch].alpha;
-      total.beta += args.partial_sums[row * args.slots + stretch].beta;
+    for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+      total.alpha += args.partial_sums[row * args.slots + chunk].alpha;
+      total.beta += args.partial_sums[row * args.slots + chunk].beta;
     }
     store_parameter_cotangents(args, row, {float(total.alpha), float(total.beta)});
   });

@@ -1,11 +1,11 @@
 // How the CPU's Snake kernels divide their work. A task takes up to kLanes rows of one length over
-// a stretch of time, and works on them as float vectors with a row in each lane. In either layout,
+// a chunk of time, and works on them as float vectors with a row in each lane. In either layout,
 // the copies to and from those cost about half as much as the arithmetic.
 #pragma once
 
 #include <algorithm>
 
-#include "common/snake_activation.h"
+#include "ops/snake/activation.h"
 
 namespace jaxkern {
 
@@ -18,9 +18,9 @@ using Lanes [[gnu::vector_size(sizeof(LaneBuffer))]] = float;
 
 class RowTask {
  public:
-  RowTask(const SnakeArgs& args, int64_t first_row, int size, int64_t stretch);
+  RowTask(const SnakeArgs& args, int64_t first_row, int size, int64_t chunk);
 
-  int64_t stretch;
+  int64_t chunk;
   int64_t length;  // of these rows, which may end before the signal does
 
   SnakeCoefficients<Lanes> coefficients() const;
@@ -45,7 +45,7 @@ class RowTask {
   int size_;
 };
 
-// Runs the tasks for stretches of `span` steps of x, then adds up the parameters' cotangents.
+// Runs the tasks for chunks of `span` steps of x, then adds up the parameters' cotangents.
 // `cost` is roughly the cycles for one step.
 void for_each_task(const ThreadPool&, const SnakeArgs&, int span, int cost,
                    const std::function<void(const RowTask&)>&);

@@ -10,8 +10,8 @@
 // Times count from the tile's start, which is a whole sample of x, of y and of the fast signal.
 #pragma once
 
-#include "common/divisor.h"
-#include "common/snake_activation.h"
+#include "jaxkern/divisor.h"
+#include "ops/snake/activation.h"
 
 namespace jaxkern {
 
@@ -38,9 +38,10 @@ struct GeneralTile {
   SnakeFilters filters;
   Polyphase up_phases, down_phases;
   Divisor<uint32_t> up_ratio, down_ratio, last_ratio;  // the last is that of the decimating stage
-  int span, seed_span, out_span;  // the tile's own samples of x, the seed and the result
-  Window x, seed, fast;
-  int slow_size;           // of x and the seed, or of the outputs that take their place
+  int span, derivative_span,
+      out_span;  // the tile's own samples of x, the derivative and the result
+  Window x, derivative, fast;
+  int slow_size;           // of x and the derivative, or of the outputs that take their place
   Divisor<uint32_t> runs;  // in each phase of the fast window
   int phase_size;          // the fast signal is stored by phases of `last_ratio`, so that reads are
                            // contiguous
@@ -56,7 +57,7 @@ struct GeneralTile {
     const bool transposed = pass == Pass::kCotangent;
     const Resampler& last = transposed ? f.up : f.down;
     last_ratio = Divisor<uint32_t>(last.ratio);
-    seed_span = transposed ? f.output_length(span) : span,
+    derivative_span = transposed ? f.output_length(span) : span,
     out_span = transposed ? span : f.output_length(span);
     const int reached = last.ratio * (round_up(out_span, kRun) - 1) + last.taps;
     runs = Divisor<uint32_t>(ceil_div(reached, f.up.ratio * kRun));
@@ -67,8 +68,8 @@ struct GeneralTile {
       return Window{before, before + (fast.count - fast.before + r.centre) / r.ratio + 1};
     };
     x = around(f.up);
-    seed = pass == Pass::kForward ? Window{} : around(transposed ? f.down : f.up);
-    slow_size = std::max(x.count + seed.count, round_up(out_span, kRun));
+    derivative = pass == Pass::kForward ? Window{} : around(transposed ? f.down : f.up);
+    slow_size = std::max(x.count + derivative.count, round_up(out_span, kRun));
   }
 
   JAXKERN_INLINE int fast_runs() const { return runs.value() * filters.up.ratio; }
@@ -82,13 +83,13 @@ struct GeneralRow {
   static constexpr bool kTransposed = kPass == Pass::kCotangent;
 
   const GeneralTile& tile;
-  V* memory;   // the windows of x, of the seed and of the fast signal
+  V* memory;   // the windows of x, of the derivative and of the fast signal
   bool first;  // whether the tile starts the row
   int left;    // samples of x from the tile's start to the row's end; capped, and at least 1
   SnakeActivation<kPass, T, V> activation;
 
   JAXKERN_INLINE V* x() const { return memory; }
-  JAXKERN_INLINE V* seed() const { return memory + tile.x.count * kPitch; }
+  JAXKERN_INLINE V* derivative() const { return memory + tile.x.count * kPitch; }
   JAXKERN_INLINE V* fast() const { return memory + tile.slow_size * kPitch; }
   JAXKERN_INLINE V* out() const { return memory; }
 
@@ -97,23 +98,24 @@ struct GeneralRow {
     const auto& [up, down] = tile.filters;
     const auto [phase, run] = tile.runs.divide(index);
     const int i = phase + run * kRun * up.ratio, n = i - tile.fast.before;
-    V u[kRun] = {}, seeds[kRun] = {};
-    interpolate_up(u, seeds, n);
+    V u[kRun] = {}, derivatives[kRun] = {};
+    interpolate_up(u, derivatives, n);
     if (kTransposed && up.ratio == down.ratio) {
-      interpolate(seeds, tile.down_phases, tile.down_ratio, down.centre, seed(), tile.seed, n);
+      interpolate(derivatives, tile.down_phases, tile.down_ratio, down.centre, derivative(),
+                  tile.derivative, n);
     } else if (kTransposed) {  // each sample falls on another phase of this filter
       JAXKERN_UNROLL
       for (int j = 0; j < kRun; ++j) {
         V one[1] = {};
-        interpolate(one, tile.down_phases, tile.down_ratio, down.centre, seed(), tile.seed,
-                    n + j * up.ratio);
-        seeds[j] = one[0];
+        interpolate(one, tile.down_phases, tile.down_ratio, down.centre, derivative(),
+                    tile.derivative, n + j * up.ratio);
+        derivatives[j] = one[0];
       }
     }
-    if (first && n <= 0) mend_end<true>(u, seeds, n);
-    if (n + (kRun - 1) * up.ratio >= last_sample()) mend_end<false>(u, seeds, n);
+    if (first && n <= 0) mend_end<true>(u, derivatives, n);
+    if (n + (kRun - 1) * up.ratio >= last_sample()) mend_end<false>(u, derivatives, n);
     JAXKERN_UNROLL
-    for (int j = 0; j < kRun; ++j) u[j] = activate(u[j], seeds[j], n + j * up.ratio);
+    for (int j = 0; j < kRun; ++j) u[j] = activate(u[j], derivatives[j], n + j * up.ratio);
     if (kTransposed || up.ratio == down.ratio) {
       V* const to = fast() + int(phase * tile.phase_size + run * kRun) * kPitch;
       JAXKERN_UNROLL
@@ -149,9 +151,9 @@ struct GeneralRow {
   }
 
   // Fast sample n. It counts towards the parameters' sums unless it is a neighbouring tile's.
-  JAXKERN_INLINE V activate(V u, V seed, int n) {
+  JAXKERN_INLINE V activate(V u, V derivative, int n) {
     const ParameterSums<V> before = activation.sums;
-    const V v = activation(u, seed);
+    const V v = activation(u, derivative);
     if (kTransposed && unsigned(n) >= unsigned(tile.span * tile.filters.up.ratio))
       activation.sums = before;
     return v;
@@ -161,18 +163,19 @@ struct GeneralRow {
 
   // Past an end of the row, the run from n repeats the end sample. Transposed, it is zero there.
   template <bool kHead>
-  JAXKERN_INLINE void mend_end(V (&u)[kRun], V (&seeds)[kRun], int n) const {
+  JAXKERN_INLINE void mend_end(V (&u)[kRun], V (&derivatives)[kRun], int n) const {
     const int end = kHead ? 0 : last_sample();
-    V end_u[1] = {}, end_seed[1] = {};
+    V end_u[1] = {}, end_derivative[1] = {};
     if constexpr (kTransposed) {
-      end_seed[0] = end_of_v_cotangent(end, first && end == 0, end == last_sample());
+      end_derivative[0] = end_of_v_cotangent(end, first && end == 0, end == last_sample());
     } else {
-      interpolate_up(end_u, end_seed, end);
+      interpolate_up(end_u, end_derivative, end);
     }
     JAXKERN_UNROLL
     for (int j = 0; j < kRun; ++j, n += tile.filters.up.ratio) {
-      if (kHead ? n < end : n > end) u[j] = end_u[0], seeds[j] = kTransposed ? V{} : end_seed[0];
-      if (kTransposed && n == end) seeds[j] = end_seed[0];
+      if (kHead ? n < end : n > end)
+        u[j] = end_u[0], derivatives[j] = kTransposed ? V{} : end_derivative[0];
+      if (kTransposed && n == end) derivatives[j] = end_derivative[0];
     }
   }
 
@@ -207,13 +210,14 @@ struct GeneralRow {
     add_phase<-1>(sums, f, phase, slow + int(newest) * kPitch);
   }
 
-  // Of x and, if the seed is a tangent, of that.
+  // Of x and, if the derivative is a tangent, of that.
   template <int kCount>
   JAXKERN_INLINE void interpolate_up(V (&u)[kCount], V (&tangents)[kCount], int n) const {
     const int centre = tile.filters.up.centre;
     interpolate(u, tile.up_phases, tile.up_ratio, centre, x(), tile.x, n);
     if constexpr (kPass == Pass::kTangent) {
-      interpolate(tangents, tile.up_phases, tile.up_ratio, centre, seed(), tile.seed, n);
+      interpolate(tangents, tile.up_phases, tile.up_ratio, centre, derivative(), tile.derivative,
+                  n);
     }
   }
 
@@ -228,8 +232,9 @@ struct GeneralRow {
 
   JAXKERN_INLINE V end_of_v_cotangent(int n, bool is_head, bool is_tail) const {
     const Resampler& f = tile.filters.down;
-    const auto [newest, phase] = tile.down_ratio.divide(n + f.centre + tile.seed.before * f.ratio);
-    const V* from = seed() + int(newest) * kPitch;
+    const auto [newest, phase] =
+        tile.down_ratio.divide(n + f.centre + tile.derivative.before * f.ratio);
+    const V* from = derivative() + int(newest) * kPitch;
     V sum{};
     JAXKERN_NO_UNROLL
     for (int k = phase; k < f.taps; k += f.ratio, from -= kPitch) {

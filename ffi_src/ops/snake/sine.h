@@ -2,7 +2,7 @@
 // V is float or, on the host, a GCC vector of floats.
 #pragma once
 
-#include "common/portable.h"
+#include "jaxkern/portable.h"
 
 namespace jaxkern {
 

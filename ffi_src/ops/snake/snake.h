@@ -1,10 +1,10 @@
 // The Snake launchers' arguments.
 #pragma once
 
-#include "common/divisor.h"
-#include "common/dtype.h"
-#include "common/pass.h"
-#include "common/platform.h"
+#include "jaxkern/divisor.h"
+#include "jaxkern/dtype.h"
+#include "jaxkern/pass.h"
+#include "jaxkern/platform.h"
 
 namespace jaxkern {
 
@@ -24,19 +24,24 @@ struct SnakeArgs {
   const void* x;
   const float *alpha, *beta;
   const int32_t* lengths;  // one for each row, or null. Past its length, a row's results are zero.
-  const void* seed;        // the tangent of x, or the cotangent of y
+  const void* derivative;  // the tangent of x, or the cotangent of y
   const float *alpha_tangent, *beta_tangent;
   // If `repeats`, those four hold only the first rows' values, which come again with this period.
   bool repeats;
   Divisor<uint32_t> period;
   void* out;  // y, its tangent, or the cotangent of x
   float *alpha_cotangent, *beta_cotangent;
-  // Workspace for the parameter cotangents: `slots` partial sums for each row, one for every
-  // kBytesPerSlot bytes of it. The workspace thus takes 3% of the signal's size.
+  // Workspace for the parameter cotangents: `slots` partial sums for each row, one for each chunk.
   ParameterSums<float>* partial_sums;
   int64_t slots;
 
-  static constexpr int64_t kBytesPerSlot = 256;
+  // Launchers cut rows into chunks of at least this size, so that the partial sums stay small.
+  static constexpr int64_t kLeastChunkBytes = 256;
+
+  void require_slots(int64_t chunks) const {
+    require(!partial_sums || chunks <= slots, "the workspace has ", slots,
+            " slots for each row, and needs ", chunks);
+  }
 
   JAXKERN_INLINE int64_t length_of(int64_t row) const {
     return lengths ? clamp(lengths[row], 0, rows.length) : rows.length;

@@ -7,10 +7,10 @@
 //
 // At ratio 2, float32 is bound by memory. The rest is bound by instruction issue: each fast sample
 // takes 12 multiply-adds forward and 18 in the derivatives, plus the activation.
-#include "common/snake_stream.h"
-#include "cuda/snake_sums.cuh"
-#include "cuda/snake_tiling.cuh"
-#include "cuda/staging.cuh"
+#include "jaxkern/cuda/staging.cuh"
+#include "ops/snake/stream.h"
+#include "ops/snake/sums.cuh"
+#include "ops/snake/tiling.cuh"
 
 namespace jaxkern {
 namespace {
@@ -41,11 +41,11 @@ JAXKERN_INLINE int tile_size(const SnakeTiling& tiling) {
 template <Pass kPass, int kRatio, class T>
 __device__ __forceinline__ ParameterSums<float> run_segment(const StreamFilters<kRatio>& filters,
                                                             SnakeCoefficients<float> coefficients,
-                                                            T* x, int seed_offset, int pitch,
+                                                            T* x, int derivative_offset, int pitch,
                                                             int segment, bool first, int left) {
   constexpr int kHalo = kReach<kRatio>, kAhead = kShift - kHalo;
   const auto load = [&](const T* at) {
-    return Sample<float>{float(at[0]), kPass == Pass::kForward ? 0 : float(at[seed_offset])};
+    return Sample<float>{float(at[0]), kPass == Pass::kForward ? 0 : float(at[derivative_offset])};
   };
   const auto load_step = [&](int step) { return load(x + step * pitch); };
   // Checked and unchecked code give the same bits. The vote only keeps a warp from running both.
@@ -95,7 +95,8 @@ __device__ __forceinline__ ParameterSums<float> run_segment(const StreamFilters<
   return stream.sums();
 }
 
-template <Pass kPass, int kRatio, class T>
+// kLoads is as for `stage_in`.
+template <Pass kPass, int kRatio, class T, int kLoads>
 __global__ void __launch_bounds__(SnakeTiling::kMaxThreads, kResidentBlocks<kPass, kRatio>)
     anti_alias_snake_kernel(const __grid_constant__ SnakeArgs args,
                             const __grid_constant__ StreamFilters<kRatio> filters,
@@ -107,9 +108,9 @@ __global__ void __launch_bounds__(SnakeTiling::kMaxThreads, kResidentBlocks<kPas
 
   // The tile: where it starts, and how much of it the array fills.
   const auto [rest, slice] = tiling.slices.divide(blockIdx.x);
-  const auto [group, stretch] = tiling.stretches.divide(rest);
+  const auto [group, chunk] = tiling.chunks.divide(rest);
   const int span = tiling.segments * tiling.segment, pitch = tiling.width;
-  const int64_t entry = int64_t{group} * tiling.entries, time = int64_t{stretch} * span;
+  const int64_t entry = int64_t{group} * tiling.entries, time = int64_t{chunk} * span;
   const int64_t channel = int64_t{slice} * pitch;
   const int entries = std::min<int64_t>(outer - entry, tiling.entries);
   const int width = std::min<int64_t>(inner - channel, pitch);
@@ -120,15 +121,16 @@ __global__ void __launch_bounds__(SnakeTiling::kMaxThreads, kResidentBlocks<kPas
   const Patch with_halo{body.offset - before * inner, inner, width, before + body.height + after,
                         pitch};
   T* const tile = reinterpret_cast<T*>(shared) + kShift * pitch + (body.offset & 7);
-  const int seed_offset = tile_size(tiling);
+  const int derivative_offset = tile_size(tiling);
 
-  stage_in(tile - before * pitch, static_cast<const T*>(args.x), with_halo, rank);
+  stage_in<kLoads>(tile - before * pitch, static_cast<const T*>(args.x), with_halo, rank);
   if constexpr (kPass != Pass::kForward) {
-    T* const seed = tile + seed_offset - before * pitch;
-    if (args.seed) {
-      stage_in(seed, static_cast<const T*>(args.seed), with_halo, rank);
+    T* const derivative = tile + derivative_offset - before * pitch;
+    if (args.derivative) {
+      stage_in<kLoads>(derivative, static_cast<const T*>(args.derivative), with_halo, rank);
     } else {
-      for (int i = rank.thread; i < with_halo.height * pitch; i += rank.threads) seed[i] = T{};
+      for (int i = rank.thread; i < with_halo.height * pitch; i += rank.threads)
+        derivative[i] = T{};
     }
   }
 
@@ -140,8 +142,9 @@ __global__ void __launch_bounds__(SnakeTiling::kMaxThreads, kResidentBlocks<kPas
   const int row_left = has_row ? clamp(args.length_of(row) - time - start, 0, left) : 0;
   T* const own = tile + (threadIdx.z * steps + start) * pitch + threadIdx.x;
   wait_for_staging();
-  const ParameterSums<float> sums = run_segment<kPass>(
-      filters, coefficients, own, seed_offset, pitch, tiling.segment, time + start == 0, row_left);
+  const ParameterSums<float> sums =
+      run_segment<kPass>(filters, coefficients, own, derivative_offset, pitch, tiling.segment,
+                         time + start == 0, row_left);
   if (args.lengths && has_row) {
     for (int step = row_left; step < min(steps - start, tiling.segment); ++step)
       own[(kShift + step) * pitch] = T{};
@@ -151,7 +154,7 @@ __global__ void __launch_bounds__(SnakeTiling::kMaxThreads, kResidentBlocks<kPas
   if (args.out) stage_out(static_cast<T*>(args.out), tile + kShift * pitch, body, rank);
 
   if (kPass == Pass::kCotangent && args.partial_sums) {
-    store_block_sums(args, has_row, row, stretch, tiling.stretches.value(), sums);
+    store_block_sums(args, has_row, row, chunk, tiling.chunks.value(), sums);
   }
 }
 
@@ -163,14 +166,21 @@ void anti_alias_snake(Executor stream, const SnakeArgs& args, const SnakeFilters
   dispatch_float(args.dtype, [&]<class T>() {
     const int step_bytes = (args.pass == Pass::kForward ? 1 : 2) * sizeof(T);
     const SnakeTiling tiling(args.rows, args.pass, sizeof(T));
+    const bool is_ragged =
+        tiling.slices.value() > 1 && widest_unit(args.rows.inner * sizeof(T)) < 16;
+    args.require_slots(tiling.chunks.value());
     const Grid grid{tiling.tiles, dim3(tiling.width, tiling.segments, tiling.entries),
                     size_t(tile_size(tiling)) * step_bytes};
     dispatch_filters(taps, [&]<int kRatio>(const StreamFilters<kRatio>& filters) {
       dispatch_pass(args.pass, [&]<Pass kPass>() {
-        launch(anti_alias_snake_kernel<kPass, kRatio, T>, grid, stream, args, filters, tiling);
+        auto kernel = anti_alias_snake_kernel<kPass, kRatio, T, 1>;
+        if constexpr (sizeof(T) == 2 && kRatio == 2) {  // its longer code would slow aligned rows
+          if (is_ragged) kernel = anti_alias_snake_kernel<kPass, kRatio, T, 8>;
+        }
+        launch(kernel, grid, stream, args, filters, tiling);
       });
     });
-    finish_parameter_cotangents(stream, args, tiling.stretches.value());
+    finish_parameter_cotangents(stream, args, tiling.chunks.value());
   });
 }
 

@@ -17,7 +17,7 @@
 // and folds whatever it would write there into the end samples.
 #pragma once
 
-#include "common/snake_activation.h"
+#include "ops/snake/activation.h"
 
 namespace jaxkern {
 
@@ -168,10 +168,10 @@ struct Decimator {
   }
 };
 
-// One time step of x, and of the tangent or cotangent that the derivative passes carry.
+// One time step of x and, in the tangent or cotangent pass, of the derivative that comes in.
 template <class V>
 struct Sample {
-  V x, seed;
+  V x, derivative;
 };
 
 // To produce the outputs from time t on: `start`, then one `step` for each output.
@@ -191,7 +191,7 @@ class SnakeStream {
     for (int i = 0; i < kReach<kRatio>; ++i) {
       const Sample<V> sample = load(first ? 0 : i - kReach<kRatio>);
       x_.prime(i, sample.x, first);
-      seed_.prime(i, sample.seed, first);
+      derivative_.prime(i, sample.derivative, first);
     }
     JAXKERN_UNROLL
     for (int i = 0; i < kReach<kRatio>; ++i) {
@@ -217,19 +217,20 @@ class SnakeStream {
   static constexpr bool kTransposed = kPass == Pass::kCotangent;
 
   template <class In, class Out>
-  JAXKERN_INLINE V step(const In& seed_filter, const Out& out_filter, Sample<V> sample, Place at) {
+  JAXKERN_INLINE V step(const In& derivative_filter, const Out& out_filter, Sample<V> sample,
+                        Place at) {
     const Group<kRatio, V> u = x_.step(filters_.up, sample.x, at);
-    const Group<kRatio, V> seed = seed_.step(seed_filter, sample.seed, at);
+    const Group<kRatio, V> derivative = derivative_.step(derivative_filter, sample.derivative, at);
     Group<kRatio, V> v;
     JAXKERN_UNROLL
-    for (int i = 0; i < kRatio; ++i) v.sample[i] = activation_(u.sample[i], seed.sample[i]);
+    for (int i = 0; i < kRatio; ++i) v.sample[i] = activation_(u.sample[i], derivative.sample[i]);
     return out_.step(out_filter, v, at);
   }
 
   const StreamFilters<kRatio>& filters_;
   SnakeActivation<kPass, T, V> activation_;
   Interpolator<kRatio, V, false> x_;
-  Interpolator<kRatio, V, kTransposed> seed_;  // dead code in the forward pass
+  Interpolator<kRatio, V, kTransposed> derivative_;  // dead code in the forward pass
   Decimator<kRatio, V, kTransposed> out_;
 };
 

@@ -1,4 +1,4 @@
-#include "cuda/snake_sums.cuh"
+#include "ops/snake/sums.cuh"
 
 namespace jaxkern {
 namespace {
@@ -6,11 +6,11 @@ namespace {
 constexpr int kRowsPerBlock = 4;
 
 // A warp adds up one row's partial sums.
-__global__ void finish_kernel(const __grid_constant__ SnakeArgs args, unsigned stretches) {
+__global__ void finish_kernel(const __grid_constant__ SnakeArgs args, unsigned chunks) {
   const int64_t row = int64_t{blockIdx.x} * kRowsPerBlock + threadIdx.y;
   if (row >= args.rows.outer * args.rows.inner) return;
   ParameterSums<float> sums{};
-  for (unsigned slot = threadIdx.x; slot < stretches; slot += kWarp) {
+  for (unsigned slot = threadIdx.x; slot < chunks; slot += kWarp) {
     sums.alpha += args.partial_sums[row * args.slots + slot].alpha;
     sums.beta += args.partial_sums[row * args.slots + slot].beta;
   }
@@ -23,10 +23,10 @@ __global__ void finish_kernel(const __grid_constant__ SnakeArgs args, unsigned s
 
 }  // namespace
 
-void finish_parameter_cotangents(cudaStream_t stream, const SnakeArgs& args, unsigned stretches) {
-  if (!args.partial_sums || stretches == 1) return;
+void finish_parameter_cotangents(cudaStream_t stream, const SnakeArgs& args, unsigned chunks) {
+  if (!args.partial_sums || chunks == 1) return;
   const int64_t blocks = ceil_div(args.rows.outer * args.rows.inner, kRowsPerBlock);
-  launch(finish_kernel, {blocks, dim3(kWarp, kRowsPerBlock)}, stream, args, stretches);
+  launch(finish_kernel, {blocks, dim3(kWarp, kRowsPerBlock)}, stream, args, chunks);
 }
 
 }  // namespace jaxkern

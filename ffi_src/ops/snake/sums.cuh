@@ -2,16 +2,16 @@
 // block, whose threads along y share a row, and then over the row's blocks.
 #pragma once
 
-#include "common/snake_activation.h"
-#include "cuda/launch.cuh"
+#include "jaxkern/cuda/launch.cuh"
+#include "ops/snake/activation.h"
 
 namespace jaxkern {
 
 inline constexpr unsigned kSumRadix = 16, kMaxSummingThreads = kSumRadix * kSumRadix;
 
-// Every thread of the block calls this. The block is number `stretch` of its rows' `stretches`.
+// Every thread of the block calls this. The block is number `chunk` of its rows' `chunks`.
 __device__ __forceinline__ void store_block_sums(const SnakeArgs& args, bool has_row, int64_t row,
-                                                 unsigned stretch, unsigned stretches,
+                                                 unsigned chunk, unsigned chunks,
                                                  ParameterSums<float> sums) {
   __shared__ ParameterSums<float> all[kMaxSummingThreads];
   const unsigned thread = threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z);
@@ -28,11 +28,11 @@ __device__ __forceinline__ void store_block_sums(const SnakeArgs& args, bool has
     }
   }
   if (!has_row || threadIdx.y != 0) return;
-  if (stretches == 1) return store_parameter_cotangents(args, row, sums);
-  args.partial_sums[row * args.slots + stretch] = sums;
+  if (chunks == 1) return store_parameter_cotangents(args, row, sums);
+  args.partial_sums[row * args.slots + chunk] = sums;
 }
 
 // Launches the sum over blocks, if there is one to do.
-void finish_parameter_cotangents(cudaStream_t, const SnakeArgs&, unsigned stretches);
+void finish_parameter_cotangents(cudaStream_t, const SnakeArgs&, unsigned chunks);
 
 }  // namespace jaxkern

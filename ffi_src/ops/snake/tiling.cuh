@@ -3,10 +3,10 @@
 
 #include <algorithm>
 
-#include "common/divisor.h"
-#include "common/pass.h"
-#include "common/platform.h"
-#include "cuda/staging.cuh"
+#include "jaxkern/cuda/staging.cuh"
+#include "jaxkern/divisor.h"
+#include "jaxkern/pass.h"
+#include "jaxkern/platform.h"
 
 namespace jaxkern {
 
@@ -21,7 +21,7 @@ struct SnakeTiling {
   static constexpr int kSegmentUnit = 3;  // every segment is a multiple
 
   int segment, width, segments, entries;
-  Divisor<uint32_t> slices, stretches;  // tiles across the inner axis and along time
+  Divisor<uint32_t> slices, chunks;  // tiles across the inner axis and along time
   int64_t tiles;
 
   // Longer segments repeat less of their neighbours' work. Shorter ones leave room for more blocks,
@@ -40,12 +40,12 @@ struct SnakeTiling {
     width = across == 1 ? rows.inner : round_up(ceil_div(rows.inner, across), 8);
     slices = Divisor<uint32_t>(ceil_div(rows.inner, width));
 
-    // Two segments or more make a stretch at least SnakeArgs::kBytesPerSlot of each row.
+    // Two segments or more make a chunk at least SnakeArgs::kLeastChunkBytes of each row.
     const int most = std::max(kTargetThreads / width, 2);
     const int64_t per_row = std::max<int64_t>(ceil_div(rows.length, segment), 1);
     const int64_t along = ceil_div(per_row, most);
     const int even = ceil_div(per_row, along);
-    stretches = Divisor<uint32_t>(along);
+    chunks = Divisor<uint32_t>(along);
     segments = along == 1 ? even : std::min(most, round_up(even * width, kWarp) / width);
 
     const int fit = std::clamp(kTargetThreads / (width * segments), 1, 64);  // blockDim.z's limit

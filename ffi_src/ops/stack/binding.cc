@@ -1,6 +1,6 @@
-#include "common/stack.h"
+#include "ops/stack/stack.h"
 
-#include "bindings/call.h"
+#include "jaxkern/call.h"
 
 namespace jaxkern {
 namespace {
@@ -53,8 +53,8 @@ void bind_unstack(Call& call) {
   unstack(call.ready(), args);
 }
 
-const Target<bind_stack> kStack("stack");
-const Target<bind_unstack> kUnstack("unstack");
+const Target<bind_stack> kStack("stack", 1);
+const Target<bind_unstack> kUnstack("unstack", 1);
 
 }  // namespace
 }  // namespace jaxkern

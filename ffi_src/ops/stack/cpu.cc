@@ -1,10 +1,10 @@
 // Stacking and unstacking on the CPU. A task takes a block of positions through every part, so that
 // the stack's cache lines are filled while they are hot.
-#include "common/stack.h"
+#include "ops/stack/stack.h"
 
 #include <algorithm>
 
-#include "cpu/parallel.h"
+#include "jaxkern/cpu/parallel.h"
 
 namespace jaxkern {
 namespace {

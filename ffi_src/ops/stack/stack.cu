@@ -7,11 +7,11 @@
 //   convert     As `move`, an element at a time, converting and accumulating.
 #include <algorithm>
 
-#include "common/divisor.h"
-#include "common/stack.h"
-#include "cuda/comb.cuh"
-#include "cuda/staging.cuh"
-#include "cuda/vector.cuh"
+#include "jaxkern/cuda/comb.cuh"
+#include "jaxkern/cuda/staging.cuh"
+#include "jaxkern/divisor.h"
+#include "jaxkern/vector.h"
+#include "ops/stack/stack.h"
 
 namespace jaxkern {
 namespace {

@@ -5,8 +5,8 @@
 #include <limits>
 #include <vector>
 
-#include "common/dtype.h"
-#include "common/platform.h"
+#include "jaxkern/dtype.h"
+#include "jaxkern/platform.h"
 
 namespace jaxkern {
 

@@ -17,7 +17,7 @@ from jaxkern.models.bigvgan.config import Activation, Architecture
 from jaxkern.models.bigvgan.generator import Generator, parameter_dtype
 from jaxkern.models.folder import reading, write
 from jaxkern.models.torch_file import Tensor, open_torch_file
-from jaxkern.ops.resampling import kaiser_sinc_filter
+from jaxkern.ops.snake.resampling import kaiser_sinc_filter
 
 _CONFIG, _PUBLISHED, _SAVED = "config.json", "bigvgan_generator.pt", "bigvgan_generator.safetensors"
 _VERSION_KEY, _VERSION = "jaxkern_format", "1"

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxkern._core.types import with_result_type
+from jaxkern._core.sharding import with_result_type
 from jaxkern.models.bigvgan.config import Convolution
 
 # So few channels leave tensor cores idle, so steps are grouped to make at most GROUPED. That adds
@@ -29,18 +29,27 @@ def convolve(
     """`layer` applied to `x`, plus `residual`. The result is sharded like `x`."""
     weight = params[f"{layer.name}.weight"]
     bias = params[f"{layer.name}.bias"] if layer.has_bias else None
-    return with_result_type(partial(_convolve, layer), jax.typeof(x), x, weight, bias, residual)
+    f = partial(_convolve, layer, grouped=False)
+    if not layer.rate and layer.inputs <= NARROW:
+        f = partial(lax.platform_dependent, cpu=f, default=partial(f, grouped=True))
+    return with_result_type(f, jax.typeof(x), x, weight, bias, residual)
 
 
 def _convolve(
-    layer: Convolution, x: Array, weight: Array, bias: Array | None, residual: Array | None
+    layer: Convolution,
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    residual: Array | None,
+    *,
+    grouped: bool,
 ) -> Array:
     batch, length, channels = x.shape
     if layer.rate:
         extra = 0 if length == 0 else layer.extra_steps
         y = _centred(_resize(x, (batch, length + extra, channels)), _polyphase(weight, layer.rate))
         length = length * layer.rate + extra
-    elif channels <= NARROW and jax.default_backend() != "cpu":
+    elif grouped:
         steps = 2 ** int(math.log2(GROUPED / channels))
         groups = _resize(x, (batch, (length + steps - 1) // steps, steps * channels))
         y = _centred(groups, _grouped(weight, layer.dilation, steps))

@@ -12,12 +12,12 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxkern._core.arguments import as_float, as_integers
+from jaxkern._core.dtypes import arithmetic_dtype
 from jaxkern._core.primitive import Implementation
-from jaxkern._core.types import arithmetic_dtype
 from jaxkern.models.bigvgan.config import Activation, Architecture, Config
 from jaxkern.models.bigvgan.convolution import convolve
-from jaxkern.ops.resampling import is_before
 from jaxkern.ops.snake import anti_alias_snake
+from jaxkern.ops.snake.resampling import is_before
 
 
 @jax.tree_util.register_pytree_with_keys_class

@@ -7,7 +7,7 @@ from jax.typing import ArrayLike
 
 from jaxkern._core.arguments import as_array
 from jaxkern._core.dispatch import jitted, operand
-from jaxkern._core.types import arithmetic_dtype
+from jaxkern._core.dtypes import arithmetic_dtype
 from jaxkern.models.bigvgan.config import Config, counts, frequency
 
 # Slaney's scale is linear up to 1 kHz, which is 15 mels, and gains 27 for each factor of 6.4 above.

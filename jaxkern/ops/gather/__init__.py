@@ -9,14 +9,11 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxkern._core.arguments import as_array, as_axis, as_integers, check_choice
+from jaxkern._core.broadcasting import with_size
 from jaxkern._core.dispatch import integers, jitted, operand
+from jaxkern._core.dtypes import unless_movable, weak_like
 from jaxkern._core.primitive import Implementation
-from jaxkern._core.types import (
-    unless_movable,
-    weak_like,
-    with_size,
-)
-from jaxkern.ops.gather_primitives import gather_p
+from jaxkern.ops.gather.primitives import gather_p
 
 
 @jitted(x=operand, indices=integers)

@@ -12,19 +12,11 @@ from jax import Array
 from jax.core import ShapedArray
 from jax.interpreters import ad
 
+from jaxkern._core.broadcasting import broadcast_to, check_walk, with_size
 from jaxkern._core.custom_call import CustomCall, Uncovered
-from jaxkern._core.primitive import Kernel
-from jaxkern._core.types import (
-    HALF_FLOATS,
-    KERNEL_FLOATS,
-    broadcast_to,
-    check_walk,
-    joint_spec,
-    result_type,
-    spec_of,
-    with_result_type,
-    with_size,
-)
+from jaxkern._core.dtypes import HALF_FLOATS, KERNEL_FLOATS
+from jaxkern._core.kernel import Kernel
+from jaxkern._core.sharding import joint_spec, result_type, spec_of, with_result_type
 
 
 def _take(x: Array, indices: Array, *, axis: int, clip: bool, fill: bytes | None) -> Array:

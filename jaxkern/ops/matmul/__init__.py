@@ -12,8 +12,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxkern._core.arguments import as_array, as_flag
 from jaxkern._core.dispatch import jitted, operand
+from jaxkern._core.dtypes import KERNEL_FLOATS, arithmetic_dtype
 from jaxkern._core.primitive import Implementation
-from jaxkern._core.types import KERNEL_FLOATS, arithmetic_dtype, mesh_of, spec_of
+from jaxkern._core.sharding import mesh_of, spec_of
 from jaxkern.ops.activations import check_activation, weak_after
 from jaxkern.ops.matmul.primitive import KERNELS
 from jaxkern.ops.matmul.product import Gate, Product

@@ -9,19 +9,20 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxkern._core.custom_call import call_target
+from jaxkern._core.manifest import Target
 from jaxkern.ops.matmul.product import Product
 
 ALIGNMENT = 8  # TMA needs lines of 16-bit elements to start on multiples of 16 bytes
 
-# Split-K needs a set of sums for each stretch of K. A stretch is never shorter than this, and a
+# Split-K needs a set of sums for each split of K. A split is never shorter than this, and a
 # product with more sums than fit twice fills the GPU as it is.
-MIN_STRETCH, MAX_STRETCHES, MAX_PARTIAL_SUMS = 256, 32, 20 << 20
+MIN_SPLIT, MAX_SPLITS, MAX_PARTIAL_SUMS = 256, 32, 20 << 20
 TF32_LINE = 32  # copies of float32 operands are padded to whole lines
 
 
-def call_kernel(*operands: Array, kernel: str, product: Product, hopper: bool) -> list[Array]:
+def call_kernel(*operands: Array, target: Target, product: Product, sm90: bool) -> list[Array]:
     """The reshapes and transposes here cost nothing, in gradients too, if the right operand has
-    all of the left one's batch axes or none. For `hopper`, lines are padded for TMA."""
+    all of the left one's batch axes or none. For `sm90`, lines are padded for TMA."""
     sizes = product.sizes(operands)
     a, weights, biases = product.split(operands)
 
@@ -36,7 +37,7 @@ def call_kernel(*operands: Array, kernel: str, product: Product, hopper: bool) -
         return math.prod(sizes[label] for label in labels)
 
     def padding(count: Any, is_line: bool) -> Any:
-        return -count % ALIGNMENT if hopper and is_line else 0
+        return -count % ALIGNMENT if sm90 and is_line else 0
 
     def to_matrices(array: Array, labels: str, rows: str, columns: str) -> Array:
         entries = batch if set(batch) & set(labels) else ""
@@ -72,12 +73,12 @@ def call_kernel(*operands: Array, kernel: str, product: Product, hopper: bool) -
     parts = [1, *([halves] * product.sides if product.save else [])]
     shapes = [(size(batch), size(m) + more_m, count * (columns + more_n)) for count in parts]
     types = [jax.ShapeDtypeStruct(shape, product.dtype) for shape in shapes]
-    if hopper:
+    if sm90:
         floats = _copies(a, weights, a_transposed, b_transposed, product.is_highest)
         floats += _partial_sums(product.sides * halves * math.prod(shapes[0]), size(k))
         types.append(jax.ShapeDtypeStruct((floats,), jnp.float32))
     results = call_target(
-        kernel,
+        target,
         types,
         a,
         *weights,
@@ -100,7 +101,7 @@ def call_kernel(*operands: Array, kernel: str, product: Product, hopper: bool) -
 def _copies(
     a: Array, weights: Sequence[Array], a_transposed: bool, b_transposed: bool, is_highest: bool
 ) -> Any:
-    """Room for the float32 operands that tensor cores cannot read in place; see tf32.cuh."""
+    """Room for the float32 operands that tensor cores cannot read in place; see sm90/copies.h."""
     floats = 0
     for array, k_last in [(a, not a_transposed), *((w, b_transposed) for w in weights)]:
         entries, rows, k = array.shape if k_last else array.mT.shape
@@ -113,10 +114,10 @@ def _partial_sums(sums: Any, k: Any) -> int:
     """Room for split-K. The kernel decides how much of it to use."""
     if not isinstance(sums, int) or sums == 0:
         return 0
-    stretches = min(MAX_PARTIAL_SUMS // sums, MAX_STRETCHES)
+    splits = min(MAX_PARTIAL_SUMS // sums, MAX_SPLITS)
     if isinstance(k, int):
-        stretches = min(stretches, k // MIN_STRETCH)
-    return stretches * sums if stretches > 1 else 0
+        splits = min(splits, k // MIN_SPLIT)
+    return splits * sums if splits > 1 else 0
 
 
 def _pad(array: Array, axis: int, count: Any, parts: int = 1) -> Array:

@@ -10,15 +10,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import ShapedArray, max_dim, min_dim
 
+from jaxkern._core.broadcasting import broadcast_to, with_size
 from jaxkern._core.custom_call import CustomCall
 from jaxkern._core.derivatives import nonlinear
 from jaxkern._core.primitive import Implementation
-from jaxkern._core.types import broadcast_to, joint_spec, result_type, spec_of, with_size
+from jaxkern._core.sharding import joint_spec, result_type, spec_of
 from jaxkern.ops.matmul.product import Gate, Product, activate
 
 # A block sums this many rows: enough that the partial sums are small beside z, and few enough that
-# the blocks spread evenly. Past so many stretches, they grow instead.
-STRETCH_ROWS, MAX_STRETCHES = 64, 1024
+# the blocks spread evenly. Past so many chunks, they grow instead.
+CHUNK_ROWS, MAX_CHUNKS = 64, 1024
 
 
 def epilogue_tangent(
@@ -66,8 +67,8 @@ def _plan(*_: ShapedArray, **attributes: Any) -> CustomCall:
 
 def _partial_sums(*operands: ShapedArray, row_axes: int, **_: Any) -> list[ShapedArray]:
     rows = math.prod(operands[0].shape[-1 - row_axes : -1])
-    stretches = min_dim(max_dim(rows // STRETCH_ROWS, 1), MAX_STRETCHES)
-    return [ShapedArray((len(operands) // 2 * stretches * operands[-1].size,), jnp.float32)]
+    chunks = min_dim(max_dim(rows // CHUNK_ROWS, 1), MAX_CHUNKS)
+    return [ShapedArray((len(operands) // 2 * chunks * operands[-1].size,), jnp.float32)]
 
 
 # Only its cotangent has a kernel. XLA fuses the tangent into one pass by itself.

@@ -12,15 +12,17 @@ from jax import Array, lax
 from jax.core import ShapedArray
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from jaxkern._core.custom_call import Uncovered, is_partitioned
+from jaxkern._core.broadcasting import broadcast_to, with_size
+from jaxkern._core.custom_call import Uncovered
 from jaxkern._core.derivatives import nonzero
 from jaxkern._core.explicit_mesh import explicit_mesh, lower_per_shard
 from jaxkern._core.library import LIBRARIES
 from jaxkern._core.origins import before_swapping
+from jaxkern._core.partitioning import is_partitioned
 from jaxkern._core.platforms import local_gpus
 from jaxkern._core.primitive import Implementation, Operation
 from jaxkern._core.remat import StandIn, checkpoint_as
-from jaxkern._core.types import broadcast_to, mesh_of, result_type, spec_of, with_size
+from jaxkern._core.sharding import mesh_of, result_type, spec_of
 from jaxkern.ops.matmul.call import call_kernel
 from jaxkern.ops.matmul.choice import kernel_pays
 from jaxkern.ops.matmul.epilogue import epilogue_tangent
@@ -153,14 +155,14 @@ class _ProductKernel(Operation):
     ) -> Any:
         product, implementation = params["product"], params["implementation"]
         avals: Any = ctx.avals_in
-        hopper = self.name == "matmul" and LIBRARIES[platform].runs_sm90(local_gpus(ctx))
+        sm90 = self.name == "matmul" and LIBRARIES[platform].runs_sm90(local_gpus(ctx))
         may_choose = implementation is None and self.name == "matmul"
-        if may_choose and not (hopper and kernel_pays(product, avals)):
+        if may_choose and not (sm90 and kernel_pays(product, avals)):
             raise Uncovered("that is faster than XLA's")
         if is_partitioned(ctx):
             return self._lower_per_shard(ctx, operands, product, implementation)
         operands, avals, product = _absorb_transposes(operands, avals, product)
-        call = partial(call_kernel, kernel=self.name, product=product, hopper=hopper)
+        call = partial(call_kernel, target=self.target, product=product, sm90=sm90)
         return mlir.lower_fun(call, multiple_results=True)(ctx.replace(avals_in=avals), *operands)
 
     def _lower_per_shard(

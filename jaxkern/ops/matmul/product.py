@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import ShapedArray
 
+from jaxkern._core.dtypes import arithmetic_dtype
 from jaxkern._core.primitive import Implementation
-from jaxkern._core.types import arithmetic_dtype
 from jaxkern.ops.activations import ACTIVATIONS
 from jaxkern.ops.glu import glu
 

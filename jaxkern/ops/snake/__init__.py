@@ -1,31 +1,17 @@
 """The Snake activation, plain and between an upsampling and a downsampling filter."""
 
-from functools import partial
-from typing import Any
-
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from jax.core import ShapedArray
+from jax import Array
 from jax.typing import ArrayLike
 
 from jaxkern._core.arguments import as_axis, as_flag, as_float, as_integers
-from jaxkern._core.custom_call import CustomCall
-from jaxkern._core.derivatives import Mask, nonlinear
+from jaxkern._core.broadcasting import spread_over_rows
 from jaxkern._core.dispatch import integers, jitted, operand
+from jaxkern._core.dtypes import arithmetic_dtype, unless_kernel_float, weak_like
 from jaxkern._core.primitive import Implementation
-from jaxkern._core.types import (
-    arithmetic_dtype,
-    joint_spec,
-    result_type,
-    spread_over_rows,
-    unless_kernel_float,
-    weak_like,
-    with_result_type,
-    with_size,
-)
-from jaxkern.ops.resampling import Resampler, hold_last, is_before, resample_with_margins
+from jaxkern.ops.snake.primitives import anti_alias_snake_p, snake_p
+from jaxkern.ops.snake.resampling import Resampler
 
 
 @jitted(x=operand, alpha=operand, beta=operand, lengths=integers)
@@ -80,7 +66,7 @@ def anti_alias_snake(
     uncovered = unless_kernel_float(x.dtype)
     if any(r.ratio > 8 or len(r.taps) > 64 for r in (up, down)):
         uncovered = "ratios over 8 or filters over 64 taps"
-    (y,) = _anti_alias_snake(
+    (y,) = anti_alias_snake_p(
         x,
         *_parameters(x, alpha, beta, channels, time),
         *([] if lengths is None else [_row_lengths(lengths, x, time)]),
@@ -126,7 +112,7 @@ def snake(
     channels = as_axis("channel_axis", channel_axis, x.ndim)
     signal = x[None] if x.ndim == 1 else x
     time = -2 if channels == -1 else -1  # the axis that the kernel sums gradients over
-    (y,) = _snake(
+    (y,) = snake_p(
         signal,
         *_parameters(signal, alpha, beta, channels, time),
         axis=time,
@@ -163,118 +149,3 @@ def _row_lengths(lengths: ArrayLike, x: Array, time: int) -> Array:
     if lengths.dtype != np.int32:
         lengths = lengths.clip(0, 2**31 - 1).astype(np.int32)
     return spread_over_rows(lengths[..., None, None], x, time)
-
-
-def _activate(u: Array, alpha: Array, beta: Array, log_scale: bool) -> Array:
-    if log_scale:
-        alpha, beta = jnp.exp(alpha), jnp.exp(beta)
-    return u + 1 / (beta + 1e-9) * jnp.sin(alpha * u) ** 2
-
-
-def _snake_formula(
-    x: Array, alpha: Array, beta: Array, *, axis: int, log_scale: bool
-) -> list[Array]:
-    return [_activate(x.astype(alpha.dtype), alpha, beta, log_scale).astype(x.dtype)]
-
-
-def _anti_alias_formula(*operands: Array, **params: Any) -> list[Array]:
-    (result,) = _anti_alias_results(*map(jax.typeof, operands), **params)
-    f: Any = partial(_resample_around_snake, **params)
-    length, has_lengths = result.shape[params["axis"]], len(operands) == 4
-    is_usual_length = not isinstance(length, int) or 0 < length < 2**30  # margins count in int32
-    if is_usual_length and not has_lengths and params["up"].ratio == params["down"].ratio:
-        # One form is faster forward, and the other under differentiation.
-        differentiable, f = f, jax.custom_jvp(lambda *arrays: _forward_only(*arrays, **params))
-        f.defjvp(lambda primals, tangents: jax.jvp(differentiable, primals, tangents))
-    return [with_result_type(f, result, *operands)]
-
-
-def _forward_only(
-    x: Array,
-    alpha: Array,
-    beta: Array,
-    *,
-    axis: int,
-    log_scale: bool,
-    up: Resampler,
-    down: Resampler,
-) -> Array:
-    activate = partial(_activate, alpha=alpha, beta=beta, log_scale=log_scale)
-    return resample_with_margins(activate, x, up, down, axis).astype(x.dtype)
-
-
-def _resample_around_snake(
-    x: Array,
-    alpha: Array,
-    beta: Array,
-    lengths: Array | None = None,
-    *,
-    axis: int,
-    log_scale: bool,
-    up: Resampler,
-    down: Resampler,
-) -> Array:
-    if x.shape[axis] == 0:
-        return x
-    signal = x.astype(alpha.dtype)
-    if lengths is not None:
-        lengths = lengths.clip(0, x.shape[axis])
-        (signal,) = hold_last([signal], lengths, axis)
-    phases = [_activate(u, alpha, beta, log_scale) for u in up.upsample(signal, axis)]
-    if lengths is not None:
-        phases = hold_last(phases, lengths, axis)
-    # XLA's CPU backend would otherwise recompute the activation for every tap.
-    phases = lax.platform_dependent(phases, cpu=lax.optimization_barrier, default=lambda v: v)
-    y = down.downsample(phases, axis)
-    if lengths is not None:
-        y = jnp.where(is_before(_output_length(lengths, up, down), y, axis), y, 0)
-    return y.astype(x.dtype)
-
-
-def _output_length(length: Any, up: Resampler, down: Resampler) -> Any:
-    return length if up.ratio == down.ratio else -(-length * up.ratio // down.ratio)
-
-
-def _anti_alias_results(
-    x: ShapedArray, *_: Any, axis: int, up: Resampler, down: Resampler, **__: Any
-) -> list[ShapedArray]:
-    shape = with_size(x.shape, axis, _output_length(x.shape[axis], up, down))
-    spec = joint_spec([x], None if up.ratio == down.ratio else axis)
-    return [result_type([x], shape, x.dtype, spec)]
-
-
-def _anti_alias_plan(
-    *operands: ShapedArray, axis: int, log_scale: bool, up: Resampler, down: Resampler
-) -> CustomCall:
-    attributes = {
-        "axis": axis,
-        "log_scale": log_scale,
-        "has_lengths": len(operands) == 4,
-        "up_ratio": up.ratio,
-        "down_ratio": down.ratio,
-        "up_filter": np.array(up.taps, np.float32),
-        "down_filter": np.array(down.taps, np.float32),
-    }
-    return CustomCall(attributes, axis, may_repeat=(1, 2), gathers=True)
-
-
-def _partial_sums(x: ShapedArray, *_: Any, live: Mask, axis: int, **__: Any) -> list[ShapedArray]:
-    """The parameter gradients need two floats for every 256 bytes of a row."""
-    slots = x.shape[axis] * x.dtype.itemsize // 256 + 1
-    return [ShapedArray(with_size(x.shape, axis, 2 * slots), np.float32)] if any(live[1:]) else []
-
-
-_anti_alias_snake = nonlinear(
-    "anti_alias_snake",
-    formula=_anti_alias_formula,
-    results=_anti_alias_results,
-    plan=_anti_alias_plan,
-    cotangent_workspaces=_partial_sums,
-)
-_snake = nonlinear(
-    "snake",
-    formula=_snake_formula,
-    results=lambda x, *_, **__: [x.update(weak_type=False)],
-    plan=lambda *_, **params: CustomCall(params, params["axis"], may_repeat=(1, 2), gathers=True),
-    cotangent_workspaces=_partial_sums,
-)

@@ -14,7 +14,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxkern._core.arguments import as_count
-from jaxkern._core.types import arithmetic_dtype, with_size
+from jaxkern._core.broadcasting import with_size
+from jaxkern._core.dtypes import arithmetic_dtype
 
 
 def kaiser_sinc_filter(ratio: int = 2, taps: int | None = None) -> np.ndarray:

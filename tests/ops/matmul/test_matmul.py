@@ -48,12 +48,12 @@ def check(rng, ours, theirs, shapes, dtype, *, rounds_in_between=False):
     depth = shapes[0][-1] or 1
     primals, tangents = ([normal(rng, s, dtype, depth**-0.25) for s in shapes] for _ in range(2))
     result = jax.eval_shape(ours, *primals)
-    seeds = tangents, normal(rng, result.shape, dtype).astype(result.dtype)
-    expected_value, *expected_rest = reference.derivatives(theirs, primals, *seeds)
+    directions = tangents, normal(rng, result.shape, dtype).astype(result.dtype)
+    expected_value, *expected_rest = reference.derivatives(theirs, primals, *directions)
     tolerance = max(1e-5, rounds_in_between * 2 * float(jnp.finfo(dtype).eps))
     for route in ROUTES:
         with route():
-            value, *rest = derivatives(ours, primals, *seeds)
+            value, *rest = derivatives(ours, primals, *directions)
         assert_close(value, expected_value)
         assert_close(rest, expected_rest, tolerance)
 
@@ -106,7 +106,7 @@ def test_those_sizes_take_every_tile_and_split_k(dtype, precision, tiles):
         for name, _ in kernel_times(f, [jnp.ones((m, k), dtype), jnp.ones((k, n), dtype)])
     }
     assert sum("matmul_kernel" in name for name in names) == tiles, names
-    assert any("add_stretches" in name for name in names)
+    assert any("reduce_splits" in name for name in names)
     assert not any("matmul_shared" in name for name in names)
 
 

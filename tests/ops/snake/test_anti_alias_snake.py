@@ -33,11 +33,11 @@ def both_derivatives(rng, primals, choices, **options):
     """Ours for each implementation, then torch's."""
     tangents = [normal(rng, p.shape, p.dtype) for p in primals]
     # A cotangent of one sign keeps the parameter gradients from cancelling to nearly nothing.
-    seeds = tangents, abs(normal(rng, primals[0].shape, primals[0].dtype))
+    directions = tangents, abs(normal(rng, primals[0].shape, primals[0].dtype))
     functions = [partial(anti_alias_snake, implementation=i, **options) for i in choices]
     return (
-        *(derivatives(f, primals, *seeds) for f in functions),
-        reference.derivatives(partial(reference.anti_alias_snake, **options), primals, *seeds),
+        *(derivatives(f, primals, *directions) for f in functions),
+        reference.derivatives(partial(reference.anti_alias_snake, **options), primals, *directions),
     )
 
 

@@ -1,16 +1,17 @@
 // The elementwise skeleton on the CPU. A task widens a block of each input, maps the functor in a
 // loop that the compiler vectorises, and narrows the results.
-#include "common/elementwise.h"
+#pragma once
 
 #include <algorithm>
 
-#include "cpu/parallel.h"
+#include "jaxkern/cpu/parallel.h"
+#include "jaxkern/elementwise.h"
 
 namespace jaxkern {
-namespace {
+namespace elementwise {
 
-constexpr int kBlock = 512;  // elements: all of a task's buffers stay in the L1 cache
-constexpr int kFirstOutput = ElementwiseArgs::kMaxInputs;
+inline constexpr int kBlock = 512;  // elements: all of a task's buffers stay in the L1 cache
+inline constexpr int kFirstOutput = ElementwiseArgs::kFirstOutput;
 
 template <class To, class From>
 void convert(To* to, int64_t to_stride, const From* from, int64_t from_stride, int count) {
@@ -29,20 +30,21 @@ struct Buffers {
 };
 
 template <class Functor, class A>
-void apply(Buffers<A>& buffers, int count) {
-  vectorised([&buffers, count] {
+void apply(Functor functor, Buffers<A>& buffers, int count) {
+  vectorised([functor, &buffers, count] {
     for (int i = 0; i < count; ++i) {
       std::array<A, Functor::kInputs> operands;
       for (int k = 0; k < Functor::kInputs; ++k) operands[k] = buffers.in[k][i];
-      const auto results = Functor{}(operands);
+      const auto results = functor(operands);
       for (int k = 0; k < Functor::kOutputs; ++k) buffers.out[k][i] = results[k];
     }
   });
 }
 
-template <class T, class A = Arithmetic<T>>
+// Compiled once for each T, whatever the functor.
+template <class T, class A>
 void map(const ThreadPool& pool, const ElementwiseArgs& args, int inputs,
-         void (*apply)(Buffers<A>&, int)) {
+         const std::function<void(Buffers<A>&, int)>& apply) {
   const int64_t width = args.walk.size(0), blocks = ceil_div(width, kBlock);
   const auto& strides = args.walk.stride(0);
   const int64_t cost = 100 + 4 * std::min<int64_t>(width, kBlock);
@@ -68,22 +70,13 @@ void map(const ThreadPool& pool, const ElementwiseArgs& args, int inputs,
   });
 }
 
-struct Map {
-  const ThreadPool& pool;
-  const ElementwiseArgs& args;
+}  // namespace elementwise
 
-  template <class T, class Functor>
-  void operator()() const {
-    map<T>(pool, args, Functor::kInputs, apply<Functor, Arithmetic<T>>);
-  }
-};
-
-}  // namespace
-
-void add(Executor pool, const ElementwiseArgs& args) { dispatch_add(args.dtype, Map{pool, args}); }
-
-void gated_unit(Executor pool, const ElementwiseArgs& args, Pass pass, Activation activation) {
-  dispatch_gated_unit(args.dtype, pass, activation, Map{pool, args});
+template <class T, class Functor>
+void map_elements(Executor pool, const ElementwiseArgs& args, Functor functor) {
+  elementwise::map<T, Arithmetic<T>>(pool, args, Functor::kInputs, [=](auto& buffers, int count) {
+    elementwise::apply(functor, buffers, count);
+  });
 }
 
 }  // namespace jaxkern

@@ -2,7 +2,7 @@
 // set.
 #pragma once
 
-#include "common/platform.h"
+#include "jaxkern/platform.h"
 
 namespace jaxkern {
 

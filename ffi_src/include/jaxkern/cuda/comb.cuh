@@ -4,8 +4,8 @@
 // addresses cheaply. So a warp takes a span of one line, and a thread every 32nd unit of that.
 #pragma once
 
-#include "cuda/launch.cuh"
-#include "cuda/vector.cuh"
+#include "jaxkern/cuda/launch.cuh"
+#include "jaxkern/vector.h"
 
 namespace jaxkern {
 

@@ -4,18 +4,20 @@
 //   vectors  One vector, where every run of elements is aligned.
 //   combs    Every 32nd element of a span of one run, where runs are long.
 //   slabs    The same element of eight slabs, which are cut across the outermost axis.
+#pragma once
+
 #include <algorithm>
 
-#include "common/elementwise.h"
-#include "cuda/comb.cuh"
+#include "jaxkern/cuda/comb.cuh"
+#include "jaxkern/elementwise.h"
 
 namespace jaxkern {
-namespace {
+namespace elementwise {
 
-constexpr int kThreads = 256;
-constexpr int kFirstOutput = ElementwiseArgs::kMaxInputs;
+inline constexpr int kThreads = 256;
+inline constexpr int kFirstOutput = ElementwiseArgs::kFirstOutput;
 
-using Arrays = decltype(ElementwiseArgs::walk);
+using Arrays = ElementwiseArgs::Arrays;
 
 // A thread's first vector in each array, and how many vectors it has.
 struct Share {
@@ -43,9 +45,11 @@ struct Combs {
       : per_run(Comb::threads_for(walk.size(0))),
         threads(walk.count() / walk.size(0) * per_run.value()) {}
 
-  // Idle teeth cost as many instructions as busy ones.
-  static bool suit(int64_t run) {
-    return Comb::suits(run) && 7 * round_up(run, Comb::kSpan) <= 8 * run;
+  // Idle teeth cost as many instructions as busy ones. A second output leaves more time for those,
+  // and makes the scattered stores of slabs dearer.
+  static bool suit(int64_t run, int outputs) {
+    const double busy = double(run) / round_up(run, Comb::kSpan);
+    return Comb::suits(run) && busy >= (outputs > 1 ? 0.5 : 0.875);
   }
 
   __device__ Share share(const Arrays& walk, int64_t thread) const {
@@ -84,7 +88,7 @@ struct Slabs {
 template <class T, class Functor, class Layout>
 __global__ void __launch_bounds__(kThreads)
     elementwise_kernel(const __grid_constant__ ElementwiseArgs args,
-                       const __grid_constant__ Layout layout, unsigned splats) {
+                       const __grid_constant__ Layout layout, Functor functor, unsigned splats) {
   constexpr int kWidth = Layout::kWidth, kCount = Layout::kCount;
   using Elements = Vector<T, kWidth>;
   const int64_t thread = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
@@ -124,7 +128,7 @@ __global__ void __launch_bounds__(kThreads)
       std::array<Arithmetic<T>, Functor::kInputs> operands;
 #pragma unroll
       for (int k = 0; k < Functor::kInputs; ++k) operands[k] = Arithmetic<T>(in[s][k][i]);
-      const auto results = Functor{}(operands);
+      const auto results = functor(operands);
 #pragma unroll
       for (int k = 0; k < Functor::kOutputs; ++k) out[k][i] = T(results[k]);
     }
@@ -137,7 +141,7 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 // Whether every run starts on a vector of `width` elements. A lone run may end in part of one.
-bool is_aligned(const ElementwiseArgs& args, int width, unsigned splats) {
+inline bool is_aligned(const ElementwiseArgs& args, int width, unsigned splats) {
   const Arrays& walk = args.walk;
   if (walk.size(0) < width || (walk.rank() > 1 && walk.size(0) % width != 0)) return false;
   for (int k = 0; k < kFirstOutput + ElementwiseArgs::kMaxOutputs; ++k) {
@@ -166,45 +170,33 @@ ElementwiseArgs tail(const ElementwiseArgs& args, int64_t count) {
   return rest;
 }
 
-struct Map {
-  cudaStream_t stream;
-  const ElementwiseArgs& args;
+}  // namespace elementwise
 
-  template <class T, class Functor>
-  void operator()() const {
-    if (args.walk.count() == 0) return;
-    unsigned splats = 0;
-    for (int k = 0; Functor::kBroadcasts && k < Functor::kInputs; ++k) {
-      splats |= (args.walk.stride(0)[k] == 0) << k;
-    }
-    const auto map = [&]<class Layout>(const ElementwiseArgs& part, Layout layout) {
-      launch(elementwise_kernel<T, Functor, Layout>, {ceil_div(layout.threads, kThreads), kThreads},
-             stream, part, layout, splats);
-    };
-
-    constexpr int kWidth = Vectors<T>::kWidth;
-    if (!is_aligned(args, kWidth, splats)) {
-      return Combs::suit(args.walk.size(0)) ? map(args, Combs(args.walk))
-                                            : map(args, Slabs(args.walk));
-    }
-    ElementwiseArgs vectors = args;
-    vectors.walk = args.walk.coarsened(kWidth);
-    map(vectors, Vectors<T>{vectors.walk.count()});
-    if (const int64_t left = args.walk.count() % kWidth) {
-      const ElementwiseArgs rest = tail<T>(args, left);
-      map(rest, Slabs(rest.walk));
-    }
+template <class T, class Functor>
+void map_elements(Executor stream, const ElementwiseArgs& args, Functor functor) {
+  using namespace elementwise;
+  if (args.walk.count() == 0) return;
+  unsigned splats = 0;
+  for (int k = 0; Functor::kBroadcasts && k < Functor::kInputs; ++k) {
+    splats |= (args.walk.stride(0)[k] == 0) << k;
   }
-};
+  const auto map = [&]<class Layout>(const ElementwiseArgs& part, Layout layout) {
+    launch(elementwise_kernel<T, Functor, Layout>, {ceil_div(layout.threads, kThreads), kThreads},
+           stream, part, layout, functor, splats);
+  };
 
-}  // namespace
-
-void add(Executor stream, const ElementwiseArgs& args) {
-  dispatch_add(args.dtype, Map{stream, args});
-}
-
-void gated_unit(Executor stream, const ElementwiseArgs& args, Pass pass, Activation activation) {
-  dispatch_gated_unit(args.dtype, pass, activation, Map{stream, args});
+  constexpr int kWidth = Vectors<T>::kWidth;
+  if (!is_aligned(args, kWidth, splats)) {
+    return Combs::suit(args.walk.size(0), Functor::kOutputs) ? map(args, Combs(args.walk))
+                                                             : map(args, Slabs(args.walk));
+  }
+  ElementwiseArgs vectors = args;
+  vectors.walk = args.walk.coarsened(kWidth);
+  map(vectors, Vectors<T>{vectors.walk.count()});
+  if (const int64_t left = args.walk.count() % kWidth) {
+    const ElementwiseArgs rest = tail<T>(args, left);
+    map(rest, Slabs(rest.walk));
+  }
 }
 
 }  // namespace jaxkern

@@ -6,8 +6,8 @@
 #include <limits>
 #include <string>
 
-#include "common/error.h"
-#include "common/portable.h"
+#include "jaxkern/error.h"
+#include "jaxkern/portable.h"
 
 namespace jaxkern {
 

@@ -3,7 +3,7 @@
 
 #include <cuda_pipeline_primitives.h>
 
-#include "cuda/launch.cuh"
+#include "jaxkern/cuda/launch.cuh"
 
 namespace jaxkern {
 
@@ -67,18 +67,17 @@ __device__ __forceinline__ void for_each_unit(const T* signal, Patch patch, Bloc
   }
 }
 
-// Starts the copy. `wait_for_staging` finishes it.
-template <class T>
+// Starts the copy. `wait_for_staging` finishes it. Two bytes cannot be copied asynchronously, so
+// where lines are not aligned, a kernel with registers to spare should ask for kLoads at a time.
+template <int kLoads = 1, class T>
 __device__ __forceinline__ void stage_in(T* shared, const T* signal, Patch patch, BlockRank rank) {
-  // Two bytes cannot be copied asynchronously, so several such loads must start together.
-  for_each_unit<sizeof(T) < 4 ? 8 : 1>(
-      signal, patch, rank, [&]<class Unit>(int64_t from, int to, Unit) {
-        if constexpr (sizeof(Unit) >= 4) {
-          __pipeline_memcpy_async(shared + to, signal + from, sizeof(Unit));
-        } else {
-          shared[to] = signal[from];
-        }
-      });
+  for_each_unit<kLoads>(signal, patch, rank, [&]<class Unit>(int64_t from, int to, Unit) {
+    if constexpr (sizeof(Unit) >= 4) {
+      __pipeline_memcpy_async(shared + to, signal + from, sizeof(Unit));
+    } else {
+      shared[to] = signal[from];
+    }
+  });
 }
 
 __device__ __forceinline__ void wait_for_staging() {

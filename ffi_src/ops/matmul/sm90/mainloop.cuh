@@ -1,24 +1,24 @@
 // The Hopper product's main loop: a ring of shared-memory stages that TMA fills and wgmma drains.
 #pragma once
 
-#include <cutlass/arch/barrier.h>
+#include "ops/matmul/sm90/tiles.h"
+#include "sm90/epilogue.cuh"
+#include "sm90/ring.cuh"
+#include "sm90/tf32.cuh"
+#include "sm90/wgmma.cuh"
 
-#include <cute/arch/copy_sm90_tma.hpp>
+namespace jaxkern::sm90 {
 
-#include "cuda/hopper/schedule.cuh"
-#include "cuda/hopper/tf32.cuh"
-#include "cuda/hopper/wgmma.cuh"
-#include "cuda/launch.cuh"
-
-namespace jaxkern::hopper {
-
+// It is kept small: a short product waits for each line of it to reach the constant cache.
 struct Parameters {
-  CUtensorMap a, b[2], y, z[2];
-  MatmulArgs args;
+  CUtensorMap a, b[2];
+  EpilogueMaps results;
   Schedule schedule;
   int cluster;  // its size: 1 or 2
   int steps;
   int a_lines;  // that TMA fills in a box. The others belong to no row of the result.
+  bool a_transposed, b_transposed, a_batched, b_batched;
+  Epilogue out;
 };
 
 // One step along the sum: a line of each row and column.
@@ -28,85 +28,36 @@ struct Stage {
 };
 
 template <class Tile>
-struct Barriers {
-  cutlass::arch::ClusterTransactionBarrier full[Tile::kStages];  // this block's bytes have landed
-  cutlass::arch::ClusterBarrier empty[Tile::kStages];            // the whole cluster has read them
-
-  __device__ __forceinline__ void init(int cluster) {
-    for (int stage = 0; stage < Tile::kStages; ++stage) {
-      full[stage].init(1);
-      empty[stage].init(4 * Tile::kBoxesDown * cluster);
-    }
-    cutlass::arch::fence_barrier_init();
-  }
-};
-
-template <class Tile>
-struct Ring {
-  Stage<Tile>* stages;
-  Barriers<Tile>& barriers;
-  const unsigned cluster;
-  int index = 0;
-  unsigned phase = 0;
-
-  __device__ __forceinline__ void advance() {
-    if (++index == Tile::kStages) index = 0, phase ^= 1;
-  }
-
-  __device__ __forceinline__ void skip(unsigned steps) {
-    phase ^= (index + steps) / Tile::kStages % 2;
-    index = (index + steps) % Tile::kStages;
-  }
-
-  // Waits for the current stage to land, and returns its offset in bytes.
-  __device__ __forceinline__ int acquire() const {
-    barriers.full[index].wait(phase);
-    return index * sizeof(Stage<Tile>);
-  }
-
-  // Tells each producer in the cluster that this warp has read the stage before the current one.
-  __device__ __forceinline__ void release_previous() const {
-    const unsigned lane = threadIdx.x % kWarp;
-    barriers.empty[(index ? index : Tile::kStages) - 1].arrive(lane, lane < cluster);
-  }
-};
+using TileRing = Ring<Stage<Tile>, Tile::kStages>;
 
 // The producer's part of one tile, run by a single thread. `rank` is its block's in the cluster.
 template <class T, class Tile>
 __device__ __forceinline__ void load_tile(const Parameters& p, Position tile, int rank,
-                                          Ring<Tile>& ring) {
-  constexpr int kDepth = kLineBytes / sizeof(T), kHalf = Tile::kBoxesAcross / 2;
-  constexpr auto kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
-  const MatmulArgs& args = p.args;
-  int k = tile.stretch * p.steps * Tile::kParts * kDepth;
+                                          TileRing<Tile>& ring) {
+  constexpr int kDepth = kLineElements<T>, kHalf = Tile::kBoxesAcross / 2;
+  int k = tile.split * p.steps * Tile::kParts * kDepth;
   for (int step = 0; step < p.steps; ++step, ring.advance()) {
-    Stage<Tile>& stage = ring.stages[ring.index];
-    auto* const full = reinterpret_cast<uint64_t*>(&ring.barriers.full[ring.index]);
-    ring.barriers.empty[ring.index].wait(ring.phase ^ 1);
-    ring.barriers.full[ring.index].arrive_and_expect_tx(sizeof(stage.b) +
-                                                        sizeof(stage.a) / kBox * p.a_lines);
+    Stage<Tile>& stage = ring.stage();
+    LoadBarrier& landed = ring.reserve(sizeof(stage.b) + sizeof(stage.a) / kBox * p.a_lines);
 #pragma unroll
     for (int part = 0; part < Tile::kParts; ++part, k += kDepth) {
 #pragma unroll
       for (int box = 0; box < Tile::kBoxesDown; ++box) {
-        const int row = tile.row + box * kBox, entry = args.a.batch_stride ? tile.entry : 0;
-        cute::SM90_TMA_LOAD_3D::copy(&p.a, full, kHint, &stage.a[part][box],
-                                     args.a_transposed ? row : k, args.a_transposed ? k : row,
-                                     entry);
+        const int row = tile.row + box * kBox, entry = p.a_batched ? tile.entry : 0;
+        tma_load(p.a, landed, &stage.a[part][box],
+                 {p.a_transposed ? row : k, p.a_transposed ? k : row, entry});
       }
 #pragma unroll
       for (int box = 0; box < Tile::kBoxesAcross; ++box) {
         // A gated tile has the value's columns in its left half and the gate's in its right.
-        const int side = args.gated && box >= kHalf;
+        const int side = p.out.gated() && box >= kHalf;
         const int column = tile.column + (box - side * kHalf) * kBox;
-        const int entry = args.b[0].batch_stride ? tile.entry : 0;
-        const int inner = args.b_transposed ? k : column, outer = args.b_transposed ? column : k;
-        Box* const to = &stage.b[part][box];
+        const int entry = p.b_batched ? tile.entry : 0;
+        const Corner from{p.b_transposed ? k : column, p.b_transposed ? column : k, entry};
         if (p.cluster == 1) {
-          cute::SM90_TMA_LOAD_3D::copy(&p.b[side], full, kHint, to, inner, outer, entry);
+          tma_load(p.b[side], landed, &stage.b[part][box], from);
         } else if (box % 2 == rank) {
-          cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&p.b[side], full, 0b11, kHint, to, inner, outer,
-                                                 entry);
+          tma_multicast(p.b[side], landed, &stage.b[part][box], from, /*blocks=*/0b11);
         }
       }
     }
@@ -116,7 +67,7 @@ __device__ __forceinline__ void load_tile(const Parameters& p, Position tile, in
 // A consumer warpgroup's part of one tile. One step's products stay in flight while the next start.
 template <class T, Major kA, Major kB, class Tile, int kCount, class F>
 __device__ __forceinline__ void multiply_tile(float (&sums)[kCount], int box_row, int steps,
-                                              Ring<Tile>& ring, F on_issued) {
+                                              TileRing<Tile>& ring, F on_issued) {
   const Descriptor<kA> a(&ring.stages->a[0][box_row]);
   const Descriptor<kB> b(ring.stages->b[0]);
   fence(sums);
@@ -135,14 +86,14 @@ __device__ __forceinline__ void multiply_tile(float (&sums)[kCount], int box_row
   ring.release_previous();
 }
 
-// The same for split operands: high × high + (high × low + low × high).
+// The same by 3xTF32: high × high + (high × low + low × high).
 //
 // Tensor cores truncate as they accumulate, a bias that grows with the sum's length. So each step's
 // leading product starts from zero and is added with rounding, while they run the two corrections.
 // Those are too small for their truncation to matter.
 template <class Tile, int kCount>
-__device__ __forceinline__ void multiply_split_tile(float (&sums)[kCount], int box_row, int steps,
-                                                    Ring<Tile>& ring) {
+__device__ __forceinline__ void multiply_3xtf32(float (&sums)[kCount], int box_row, int steps,
+                                                TileRing<Tile>& ring) {
   const Stage<Tile>& first = *ring.stages;
   const Descriptor<Major::K> a_high(&first.a[0][box_row]), a_low(&first.a[1][box_row]);
   const Descriptor<Major::K> b_high(first.b[0]), b_low(first.b[1]);
@@ -173,4 +124,4 @@ __device__ __forceinline__ void multiply_split_tile(float (&sums)[kCount], int b
   for (int i = 0; i < kCount; ++i) sums[i] = add_correction(sums[i], corrections[i]);
 }
 
-}  // namespace jaxkern::hopper
+}  // namespace jaxkern::sm90

@@ -1,6 +1,8 @@
 // Consecutive elements that move in one load or store.
 #pragma once
 
+#include "jaxkern/portable.h"
+
 namespace jaxkern {
 
 template <class T, int kCount = 16 / sizeof(T)>
@@ -9,14 +11,14 @@ struct alignas(sizeof(T) * kCount) Vector {
 
   T element[kCount];
 
-  __device__ __forceinline__ T& operator[](int i) { return element[i]; }
-  __device__ __forceinline__ const T& operator[](int i) const { return element[i]; }
+  JAXKERN_INLINE T& operator[](int i) { return element[i]; }
+  JAXKERN_INLINE const T& operator[](int i) const { return element[i]; }
 
-  __device__ __forceinline__ static Vector load(const T* from) {
+  JAXKERN_INLINE static Vector load(const T* from) {
     return *reinterpret_cast<const Vector*>(from);
   }
 
-  __device__ __forceinline__ void store(T* to) const { *reinterpret_cast<Vector*>(to) = *this; }
+  JAXKERN_INLINE void store(T* to) const { *reinterpret_cast<Vector*>(to) = *this; }
 };
 
 }  // namespace jaxkern

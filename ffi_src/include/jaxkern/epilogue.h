@@ -1,0 +1,127 @@
+// What becomes of a kernel's float32 sums: the bias, the saved pre-activation, the activation and
+// the gate. Every kernel that sums runs `Epilogue::finish`, and says only where its values lie.
+#pragma once
+
+#include "jaxkern/matrix.h"
+#include "jaxkern/nonlinearity.h"
+#include "jaxkern/vector.h"
+
+namespace jaxkern {
+
+// For each side, z = sums + bias. Then y is the nonlinearity of those. Below, T is the dtype of the
+// kernel's operands.
+struct Epilogue {
+  int64_t batch, m, n;  // the shape of y, and of each z
+  Nonlinearity nonlinearity;
+  bool float_result, float_bias;  // whether y and z, or the biases, are float32 rather than T
+  Matrix y, bias[2], z[2];        // null if there is no bias, or for a result that is not wanted
+
+  JAXKERN_INLINE bool gated() const { return nonlinearity.gated; }
+  JAXKERN_INLINE int sides() const {
+    return nonlinearity.sides();
+  }
+
+  // Finishes a thread's kCount elements of y. `Fragment` has:
+  //
+  //   for_each(side, f)    calls f(i, z) for each element of that side
+  //   for_each_value(f)    the same for side 0 of a gated unit
+  //   save(side, values)   writes z
+  //   store(values)        writes y
+  JAXKERN_CALLS_ANY
+  template <int kCount, class Fragment>
+  JAXKERN_INLINE void finish(Fragment&& fragment) const {
+    float values[kCount];
+    // The side that is activated comes last. The other is taken here only to be saved.
+    JAXKERN_NO_UNROLL
+    for (int side = z[0].data ? 0 : gated(); side <= gated(); ++side) {
+      fragment.for_each(side, [&](int i, float x) { values[i] = x; });
+      if (z[0].data) fragment.save(side, values);
+    }
+    if (!y.data) return;
+    dispatch_activation(nonlinearity.activation, [&](auto f) {
+      JAXKERN_UNROLL
+      for (float& x : values) x = nonlinearity.activate(f, x).value;
+    });
+    if (gated()) {
+      fragment.for_each_value([&](int i, float x) { values[i] *= nonlinearity.value(x).value; });
+    }
+    fragment.store(values);
+  }
+};
+
+// The fragment of four adjacent columns, which go straight from registers to memory. Those past the
+// end of the row are dropped.
+template <class T>
+class FourColumns {
+ public:
+  using Floats = Vector<float, 4>;
+
+  // `gate` is the sums of side 1, if there is one.
+  JAXKERN_INLINE static void finish(const Epilogue& epilogue, int64_t entry, int64_t row,
+                                    int64_t column, Floats sums, Floats gate) {
+    FourColumns fragment{epilogue, entry, row, column};
+    fragment.z_[0] = fragment.biased(0, sums);
+    fragment.z_[1] = epilogue.gated() ? fragment.biased(1, gate) : gate;
+    epilogue.finish<4>(fragment);
+  }
+
+  template <class F>
+  JAXKERN_INLINE void for_each(int side, F f) const {
+    JAXKERN_UNROLL
+    for (int i = 0; i < 4; ++i) f(i, side ? z_[1][i] : z_[0][i]);
+  }
+
+  template <class F>
+  JAXKERN_INLINE void for_each_value(F f) const {
+    for_each(0, f);
+  }
+
+  JAXKERN_INLINE void save(int side, const float (&values)[4]) const {
+    write(epilogue_.z[side], values);
+  }
+  JAXKERN_INLINE void store(const float (&values)[4]) const { write(epilogue_.y, values); }
+
+ private:
+  JAXKERN_INLINE FourColumns(const Epilogue& epilogue, int64_t entry, int64_t row, int64_t column)
+      : epilogue_(epilogue),
+        entry_(entry),
+        row_(row),
+        column_(column),
+        count_(clamp(epilogue.n - column, 0, 4)) {}
+
+  JAXKERN_INLINE Floats biased(int side, Floats sums) const {
+    const Matrix& bias = epilogue_.bias[side];
+    if (!bias.data) return sums;
+    const auto add = [&](const auto* from) {
+      JAXKERN_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        if (i < count_) sums[i] += float(from[i]);
+      }
+    };
+    epilogue_.float_bias ? add(bias.at<float>(entry_, 0, column_))
+                         : add(bias.at<T>(entry_, 0, column_));
+    return sums;
+  }
+
+  JAXKERN_INLINE void write(const Matrix& matrix, const float (&values)[4]) const {
+    epilogue_.float_result ? write_as<float>(matrix, values) : write_as<T>(matrix, values);
+  }
+
+  template <class U>
+  JAXKERN_INLINE void write_as(const Matrix& matrix, const float (&values)[4]) const {
+    U* const to = matrix.at<U>(entry_, row_, column_);
+    const Vector<U, 4> four{U(values[0]), U(values[1]), U(values[2]), U(values[3])};
+    if (count_ == 4 && reinterpret_cast<uintptr_t>(to) % sizeof(four) == 0) return four.store(to);
+    JAXKERN_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      if (i < count_) to[i] = four[i];
+    }
+  }
+
+  const Epilogue& epilogue_;
+  const int64_t entry_, row_, column_;
+  const int count_;
+  Floats z_[2];
+};
+
+}  // namespace jaxkern

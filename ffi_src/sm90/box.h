@@ -1,0 +1,19 @@
+// The sizes that Hopper's copy engine, TMA, and its tensor cores agree on.
+#pragma once
+
+namespace jaxkern::sm90 {
+
+// Operands move in boxes of 64 lines, each of the 128 bytes that TMA swizzles.
+inline constexpr int kBox = 64, kLineBytes = 128, kBoxBytes = kBox * kLineBytes;
+
+template <class T>
+inline constexpr int kLineElements = kLineBytes / sizeof(T);
+
+struct alignas(1024) Box {  // the swizzle repeats every 1024 bytes
+  char bytes[kBoxBytes];
+};
+
+// The threads that run one wgmma together, on a box's worth of rows.
+inline constexpr int kWarpgroup = 128, kWarpgroupWarps = 4;
+
+}  // namespace jaxkern::sm90

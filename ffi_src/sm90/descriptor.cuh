@@ -1,0 +1,43 @@
+// How wgmma finds an operand in shared memory.
+#pragma once
+
+#include <cute/arch/mma_sm90.hpp>
+
+#include "sm90/box.h"
+
+namespace jaxkern::sm90 {
+
+using cute::SM90::GMMA::Major;  // which axis of an operand is contiguous: K, or else M or N
+
+// One instruction sums over a slice: this many bytes of a K-major line, or 16 MN-major lines.
+inline constexpr int kSliceBytes = 32;
+
+template <Major kMajor>
+class Descriptor {
+ public:
+  // The operand may start at any line of a box, since the swizzle follows the address. An MN-major
+  // one has each further 64 columns `leading_bytes` later.
+  __device__ __forceinline__ explicit Descriptor(const void* line, int leading_bytes = kBoxBytes) {
+    fields_.bitfield.start_address_ = cute::cast_smem_ptr_to_uint(line) / kUnit;
+    fields_.bitfield.leading_byte_offset_ = leading_bytes / kUnit;
+    fields_.bitfield.stride_byte_offset_ = 8 * kLineBytes / kUnit;
+    fields_.bitfield.layout_type_ = uint8_t(cute::SM90::GMMA::LayoutType::B128);
+  }
+
+  __device__ __forceinline__ Descriptor operator+(int bytes) const {
+    Descriptor moved = *this;
+    moved.fields_.reg32_[0] += bytes / kUnit;
+    return moved;
+  }
+
+  __device__ __forceinline__ uint64_t slice(int index) const {
+    return (*this + index * (kMajor == Major::K ? kSliceBytes : 16 * kLineBytes)).fields_;
+  }
+
+ private:
+  static constexpr int kUnit = 16;
+
+  cute::GmmaDescriptor fields_;
+};
+
+}  // namespace jaxkern::sm90

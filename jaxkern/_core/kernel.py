@@ -1,0 +1,96 @@
+"""Ops that treat all axes but one alike, and so need no rules for `vmap` or sharding."""
+
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.interpreters import batching, mlir
+
+from jaxkern._core.custom_call import CustomCall, Uncovered, emit
+from jaxkern._core.explicit_mesh import Weights, lower_broadcasting, may_be_sharded
+from jaxkern._core.partitioning import is_partitioned
+from jaxkern._core.primitive import Formula, Operation, Results
+
+
+class Kernel(Operation):
+    """Apart from any weights, its operands and results have one rank. Axes in its parameters count
+    from the end.
+
+    Args:
+        plan: Takes the operands' types and the parameters, and returns the custom call. It may
+            raise `Uncovered`.
+        shared: The operands that the kernel broadcasts along leading axes of size 1. `vmap` does
+            not copy these.
+        weights: Takes the parameters, and says which arrays belong to all rows at once.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        formula: Formula,
+        results: Results,
+        plan: Callable[..., CustomCall],
+        shared: Collection[int] = (),
+        weights: Callable[..., Weights] = lambda **_: Weights(),
+        version: int = 1,
+    ) -> None:
+        super().__init__(name, formula=formula, results=results, version=version)
+        self.plan, self.shared, self.weights = plan, shared, weights
+
+    def batch(
+        self, vmap: Any, operands: Sequence[Array], dims: Sequence[int | None], /, **params: Any
+    ) -> Sequence[Array]:
+        """The mapped axis joins the rows, unless each entry needs a weight or a sum of its own."""
+        weights = self.weights(**params)
+        if weights.sums or any(dims[index] is not None for index in weights.operands):
+            return self._batch_apart(operands, dims, **params)
+
+        def with_rows(index: int, operand: Array, dim: int | None) -> Array:
+            if index in weights.operands:
+                return operand
+            if dim is None and index in self.shared:
+                return operand[None]
+            return batching.bdim_at_front(
+                operand, dim, vmap.size, mesh_axis=vmap.explicit_mesh_axis
+            )
+
+        return self.bind(*map(with_rows, range(len(dims)), operands, dims), **params)
+
+    def _batch_apart(
+        self,
+        operands: Sequence[Array],
+        dims: Sequence[int | None],
+        *,
+        implementation: str | None,
+        **params: Any,
+    ) -> Sequence[Array]:
+        """The kernel can only run once for each entry, so the formula is likely to be faster."""
+        if implementation is None:
+            return jax.vmap(partial(self.formula, **params), tuple(dims))(*operands)
+
+        def one(entry: dict[int, Array]) -> Sequence[Array]:
+            merged = (entry.get(index, operand) for index, operand in enumerate(operands))
+            return self.bind(*merged, implementation=implementation, **params)
+
+        mapped = [(index, dim) for index, dim in enumerate(dims) if dim is not None]
+        return lax.map(one, {n: jnp.moveaxis(operands[n], dim, 0) for n, dim in mapped})
+
+    def lower(
+        self, platform: str, ctx: mlir.LoweringRuleContext, operands: Sequence[Any], **params: Any
+    ) -> Any:
+        call = self.plan(
+            *ctx.avals_in, **{k: v for k, v in params.items() if k != "implementation"}
+        )
+        if not is_partitioned(ctx):
+            return emit(ctx, self.target, call, operands)
+        weights = self.weights(**params)
+        may_choose = params["implementation"] is None and not call.gathers
+        if may_choose and may_be_sharded(ctx, call.axis, weights):
+            raise Uncovered("that is sure not to gather an operand")
+        if not weights.operands and call.is_splittable(ctx):
+            return emit(ctx, self.target, call, operands)
+        return lower_broadcasting(ctx, partial(self.bind, **params), operands, call.axis, weights)

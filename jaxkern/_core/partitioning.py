@@ -1,0 +1,80 @@
+"""Shows a custom call to XLA's partitioner in a form that it can split."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jax.core import ShapedArray
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import mlir
+
+
+def is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether XLA will split this equation over devices, rather than see one device's share."""
+    context: Any = ctx.module_context.axis_context
+    if hasattr(context, "manual_axes"):
+        return any(
+            n > 1 for name, n in context.mesh.shape.items() if name not in context.manual_axes
+        )
+    return context.num_devices > 1
+
+
+class LastAxisWhole:
+    """XLA splits only leading axes, and never the last. So it is shown the whole axis last, or a
+    new one of size 1, with the layout that leaves the bytes in place. On a GPU that is free."""
+
+    def __init__(self, rank: int, axis: int | None) -> None:
+        self.is_new = axis is None
+        whole = rank if axis is None else rank + axis
+        self.order = [*(i for i in range(rank) if i != whole), whole]
+        self.inverse = np.argsort(self.order).tolist()
+        self.layout = self.inverse[::-1]
+
+    def type(self, aval: ShapedArray) -> ShapedArray:
+        return ShapedArray(tuple((*aval.shape, 1)[i] for i in self.order), aval.dtype)
+
+    def enter(self, value: Any) -> ir.Value:
+        if self.is_new:
+            return reshape(value, [*value.type.shape, 1])
+        return stablehlo.transpose(value, self.order)
+
+    def leave(self, value: Any) -> ir.Value:
+        if self.is_new:
+            return reshape(value, value.type.shape[:-1])
+        return stablehlo.transpose(value, self.inverse)
+
+
+def reshape(value: Any, shape: Sequence[int]) -> ir.Value:
+    return stablehlo.reshape(ir.RankedTensorType.get(shape, value.type.element_type), value)
+
+
+def partitioning_attributes(
+    inputs: Sequence[ShapedArray], outputs: Sequence[ShapedArray]
+) -> dict[str, ir.Attribute]:
+    """Lets the partitioner split all arrays alike along every axis but the last."""
+    leading = inputs[0].shape[:-1]
+    if not leading:
+        return {}
+    lasts = sorted({aval.shape[-1] for aval in (*inputs, *outputs)})
+    # Shardy's factors are named i to z, then z_1, z_2, ...
+    factors = [
+        chr(ord("i") + n) if n < 18 else f"z_{n - 17}" for n in range(len(leading) + len(lasts))
+    ]
+    shared, whole = factors[: len(leading)], factors[len(leading) :]
+
+    def describe(avals: Sequence[ShapedArray]) -> str:
+        axes = ([*shared, whole[lasts.index(aval.shape[-1])]] for aval in avals)
+        return ", ".join(f"[{', '.join(names)}]" for names in axes)
+
+    sizes = ", ".join(f"{f}={size}" for f, size in zip(factors, (*leading, *lasts), strict=True))
+    rule = (
+        f"({describe(inputs)})->({describe(outputs)}) {{{sizes}}} "
+        f"need_replication={{{', '.join(whole)}}}, custom"
+    )
+    return {
+        "mhlo.frontend_attributes": ir.DictAttr.get(
+            {"num_batch_dims": ir.StringAttr.get(str(len(leading)))}
+        ),
+        "sdy.sharding_rule": ir.Attribute.parse(f"#sdy.op_sharding_rule<{rule}>"),
+    }
