@@ -1,6 +1,7 @@
 """The docs' examples run as doctests. These keep the rest of them true."""
 
 import re
+import runpy
 
 import jaxkern
 from jaxkern.bench.markdown import render
@@ -22,6 +23,7 @@ def test_links_lead_somewhere():
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
 
 
-def test_every_public_function_has_a_reference_entry():
-    text = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
-    assert [name for name in jaxkern.__all__ if f"\n{name}(" not in text] == []
+def test_the_reference_matches_the_docstrings():
+    page = (ROOT / "docs/reference.md").read_text()
+    assert page == runpy.run_path(ROOT / "docs/reference.py")["render"]()
+    assert [name for name in jaxkern.__all__ if f"\n{name}(" not in page] == []

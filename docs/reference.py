@@ -1,0 +1,70 @@
+"""Writes reference.md from the signatures and docstrings: `python docs/reference.py`."""
+
+import inspect
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import jaxkern
+from jaxkern.models import bigvgan
+
+INTRODUCTION = """\
+# Reference
+
+The names on this page are public, and so are the commands `jaxkern`, `jaxkern bench`,
+`python -m jaxkern.bench.markdown` and `python -m jaxkern.bench.vocoder`. They keep working in later
+releases. Anything else, such as the modules under `jaxkern.ops`, may move.
+
+`python docs/reference.py` writes this page from the docstrings. `help()` shows their examples too.
+"""
+
+
+def signature(f: Any) -> str:
+    """Without types, which the descriptions give in words."""
+    full = inspect.signature(f)
+    parameters = [p.replace(annotation=p.empty) for p in full.parameters.values()]
+    text = str(full.replace(parameters=parameters, return_annotation=full.empty))
+    return text.replace("<class 'jax.numpy.float32'>", "jnp.float32").replace("self, ", "")
+
+
+def description(f: Any) -> Iterator[str]:
+    """The docstring's prose, with its sections as lists."""
+    prose = (inspect.getdoc(f) or "").partition(">>>")[0].strip()
+    for paragraph in prose.split("\n\n"):
+        heading, *lines = paragraph.splitlines()
+        if heading == "Returns:":
+            yield "The result: " + " ".join(line.strip() for line in lines)
+        elif heading in ("Args:", "Attributes:"):
+            yield "\n".join(map(list_line, lines))
+        else:
+            yield paragraph
+
+
+def list_line(line: str) -> str:
+    if line.startswith(" " * 8):
+        return f"  {line.strip()}"
+    names, _, text = line.strip().partition(": ")
+    return f"- {', '.join(f'`{name}`' for name in names.split(', '))}: {text}"
+
+
+def entry(name: str, f: Any) -> Iterator[str]:
+    yield f"### {name}"
+    yield f"```python\n{name}{signature(f)}\n```"
+    yield from description(f)
+    if inspect.isclass(f):
+        yield from entry(f"{name}.__call__", f.__call__)
+
+
+def section(module: ModuleType) -> Iterator[str]:
+    yield f"## {module.__name__}"
+    for name in module.__all__:
+        yield from entry(name, getattr(module, name))
+
+
+def render() -> str:
+    return "\n\n".join([INTRODUCTION.strip(), *section(jaxkern), *section(bigvgan)]) + "\n"
+
+
+if __name__ == "__main__":
+    Path(__file__).with_suffix(".md").write_text(render(), encoding="utf-8")
