@@ -15,7 +15,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxkern._core.arguments import as_array, check_choice, saturated
+from jaxkern._core.arguments import as_array, saturated
+from jaxkern._core.special_arrays import check_unreduced, formula_for, unusual_type, vary_reduced
 
 Converter = Callable[[str, Any], Any]
 P = ParamSpec("P")
@@ -58,9 +59,10 @@ def jitted(
 
         def run(frozen: Any, operands: dict[str, Any]) -> Array:
             options = _thaw(frozen)
-            _check_unreduced(f.__name__, operands, linear and options.get("dtype") is None)
-            if "implementation" in parameters and (kind := _unusual_type(operands)):
-                options["implementation"] = _formula_for(kind, options.get("implementation"))
+            check_unreduced(f.__name__, operands, linear and options.get("dtype") is None)
+            operands = vary_reduced(operands)
+            if "implementation" in parameters and (kind := unusual_type(operands)):
+                options["implementation"] = formula_for(kind, options.get("implementation"))
             return body(**operands, **options)
 
         run.__name__ = f.__name__
@@ -113,39 +115,3 @@ def _freeze_leaf(leaf: Any) -> Any:
 def _thaw(frozen: Any) -> dict[str, Any]:
     tree, leaves, _ = frozen
     return tree.unflatten(leaf.value if type(leaf) is _Constant else leaf for leaf in leaves)
-
-
-def _axes(kind: str, array: Array) -> frozenset[Any]:
-    """Those along which it is "unreduced" or "reduced", on an Explicit mesh or in `shard_map`."""
-    aval = jax.typeof(array)
-    return getattr(aval.sharding.spec, kind) | getattr(aval.manual_axis_type, kind)
-
-
-def _check_unreduced(function: str, operands: dict[str, Any], is_linear: bool) -> None:
-    """Each shard holds one term of an unreduced array, so only a linear function may act on it."""
-    kinds = {(_axes("unreduced", a), jax.typeof(a).dtype) for a in jax.tree.leaves(operands)}
-    if any(axes for axes, _ in kinds) and not (is_linear and len(kinds) == 1):
-        unless = " unless all are, along the same axes and in one dtype" if is_linear else ""
-        raise TypeError(
-            f"{function} cannot take unreduced arrays{unless}; sum them across shards first, with "
-            "lax.psum or jax.reshard"
-        )
-
-
-def _unusual_type(operands: dict[str, Any]) -> str | None:
-    """Names an operand's type if it needs rules that only JAX's own primitives have."""
-    for array in jax.tree.leaves(operands):
-        if _axes("unreduced", array) or _axes("reduced", array):
-            return "unreduced or reduced arrays"
-        if jax.typeof(array).memory_space == jax.memory.Space.Host:
-            return "arrays in host memory"
-    return None
-
-
-def _formula_for(kind: str, implementation: Any) -> str:
-    check_choice("implementation", implementation, (None, "ffi", "xla"))
-    if implementation == "ffi":
-        raise NotImplementedError(
-            f"jaxkern has no kernels for {kind}. implementation=None runs plain JAX instead."
-        )
-    return "xla"

@@ -10,8 +10,6 @@ from jax.ad_checkpoint import Offloadable, Saveable
 from jax.extend.core import JaxprEqn, Primitive, Var
 from jax.interpreters import partial_eval
 
-_SPACES = {"device": jax.memory.Space.Device, "pinned_host": jax.memory.Space.Host}
-
 
 @dataclass(frozen=True)
 class StandIn:
@@ -60,13 +58,8 @@ def checkpoint_as(primitive: Primitive, describe: Callable[..., StandIn]) -> Non
             return eqn, None, no, no, []
         kept = eqn.outvars[count:]
         backward = _as_equation(lambda *saved: stand_in.restore(*saved)[:count], kept, eqn)
-        return (
-            eqn,
-            backward.replace(outvars=eqn.outvars[:count]),
-            no,
-            yes[:count] + no[count:],
-            kept,
-        )
+        backward = backward.replace(outvars=eqn.outvars[:count])
+        return eqn, backward, no, yes[:count] + no[count:], kept
 
     partial_eval.partial_eval_jaxpr_custom_rules[primitive] = rule
 
@@ -75,20 +68,22 @@ def _saves(verdict: Any) -> bool:
     return verdict is True or verdict is Saveable
 
 
+def _space(memory_kind: str) -> Any:
+    return jax.memory.Space.Device if memory_kind == "device" else jax.memory.Space.Host
+
+
 def _offloading(eqn: JaxprEqn, stand_in: StandIn, how: Offloadable) -> tuple[JaxprEqn, JaxprEqn]:
     def offload(*operands: Array) -> list[Array]:
         results = eqn.primitive.bind(*operands, **eqn.params)
-        return [*results, *jax.device_put(results[-stand_in.kept :], _SPACES[how.dst])]
+        return [*results, *jax.device_put(results[-stand_in.kept :], _space(how.dst))]
 
     def reload(*offloaded: Array) -> Sequence[Array]:
-        return stand_in.restore(*jax.device_put(offloaded, _SPACES[how.src]))
+        return stand_in.restore(*jax.device_put(offloaded, _space(how.src)))
 
     forward = _as_equation(offload, eqn.invars, eqn)
     residuals = forward.outvars[-stand_in.kept :]
-    backward = _as_equation(reload, residuals, eqn)
-    return forward.replace(outvars=[*eqn.outvars, *residuals]), backward.replace(
-        outvars=eqn.outvars
-    )
+    backward = _as_equation(reload, residuals, eqn).replace(outvars=eqn.outvars)
+    return forward.replace(outvars=[*eqn.outvars, *residuals]), backward
 
 
 def _as_equation(f: Callable[..., Any], inputs: Sequence[Any], like: JaxprEqn) -> JaxprEqn:

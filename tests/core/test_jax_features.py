@@ -13,7 +13,7 @@ from jax.sharding import AxisType
 
 import jaxkern
 from op_table import PLAIN, ROWS
-from subject import Subject, batch_mesh
+from subject import Subject, batch_mesh, shard
 from support import (
     PLATFORM,
     assert_close,
@@ -135,6 +135,27 @@ def test_reduced_arrays(row, subject, among):
                 jax.jit(build(reducing(plain(row))))(*arrays)
         else:
             assert_close(actual, expected)
+
+
+@rows(lambda row: any(operand.shared for operand in row.operands))
+def test_reduced_weights_keep_the_kernel_in_shard_map(row, subject):
+    mesh = batch_mesh(AxisType.Explicit)
+    arrays, specs = shard(row, subject.arrays, mesh)
+    weights = [n for n, operand in enumerate(row.operands) if operand.shared]
+
+    def build(op):
+        def one_shard(*arrays):
+            return op(*cast_floats(subject, arrays, "reduced", weights))
+
+        f = jax.shard_map(one_shard, in_specs=specs, out_specs=jax.P("batch"))
+        return subject.on_floats(subject.value_and_gradient)(f)
+
+    expected = jax.jit(subject.on_floats(subject.value_and_gradient)(plain(row)))(*subject.arrays)
+    implementation, kernels = row.route("forward cotangent", "cpu", "manual")
+    with jax.set_mesh(mesh):
+        f = jax.jit(build(partial(row.function, implementation=implementation)))
+        assert kernels_in(f.lower(*arrays)) >= kernels
+        assert_close(f(*arrays), expected)
 
 
 @needs_cuda_build

@@ -1,0 +1,58 @@
+"""Operands whose type says more than a kernel knows: unreduced, reduced, or in host memory."""
+
+from typing import Any
+
+import jax
+from jax import Array, lax
+
+from jaxkern._core.arguments import check_choice
+
+Operands = dict[str, Any]  # an array or a list of them, by name
+
+
+def _axes(kind: str, array: Array) -> frozenset[Any]:
+    """Those along which it is "unreduced" or "reduced", on an Explicit mesh or in `shard_map`."""
+    aval = jax.typeof(array)
+    return getattr(aval.sharding.spec, kind) | getattr(aval.manual_axis_type, kind)
+
+
+def check_unreduced(function: str, operands: Operands, is_linear: bool) -> None:
+    """Each shard holds one term of an unreduced array, so only a linear function may act on it."""
+    kinds = {(_axes("unreduced", a), jax.typeof(a).dtype) for a in jax.tree.leaves(operands)}
+    if any(axes for axes, _ in kinds) and not (is_linear and len(kinds) == 1):
+        unless = " unless all are, along the same axes and in one dtype" if is_linear else ""
+        raise TypeError(
+            f"{function} cannot take unreduced arrays{unless}; sum them across shards first, with "
+            "lax.psum or jax.reshard"
+        )
+
+
+def vary_reduced(operands: Operands) -> Operands:
+    """In `shard_map`, a reduced array that meets a varying one becomes varying, as in JAX."""
+    types = [jax.typeof(array).manual_axis_type for array in jax.tree.leaves(operands)]
+    varying = frozenset().union(*(kind.varying for kind in types))
+
+    def cast(array: Array) -> Array:
+        axes = jax.typeof(array).manual_axis_type.reduced & varying
+        return lax.pcast(array, tuple(sorted(axes, key=str)), to="varying") if axes else array
+
+    return jax.tree.map(cast, operands)
+
+
+def unusual_type(operands: Operands) -> str | None:
+    """Names an operand's type if it needs rules that only JAX's own primitives have."""
+    for array in jax.tree.leaves(operands):
+        if _axes("unreduced", array) or _axes("reduced", array):
+            return "unreduced or reduced arrays"
+        if jax.typeof(array).memory_space == jax.memory.Space.Host:
+            return "arrays in host memory"
+    return None
+
+
+def formula_for(kind: str, implementation: Any) -> str:
+    check_choice("implementation", implementation, (None, "ffi", "xla"))
+    if implementation == "ffi":
+        raise NotImplementedError(
+            f"jaxkern has no kernels for {kind}. implementation=None runs plain JAX instead."
+        )
+    return "xla"
