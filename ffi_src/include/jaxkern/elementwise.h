@@ -13,7 +13,7 @@
 namespace jaxkern {
 
 // Past the first two, a null input reads as zeros. A null output is dropped, and an output may
-// be an input. The innermost stride is 1, or 0 for an input that broadcasts.
+// be an input.
 struct ElementwiseArgs {
   static constexpr int kMaxInputs = 4, kMaxOutputs = 2, kFirstOutput = kMaxInputs;
   using Arrays = Walk<kMaxInputs + kMaxOutputs>;  // the inputs, then the outputs

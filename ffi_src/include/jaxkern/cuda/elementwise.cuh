@@ -140,6 +140,11 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+// Whether each array's runs are consecutive elements, or one that repeats. Slabs alone take others.
+inline bool has_dense_runs(const Arrays& walk) {
+  return std::ranges::all_of(walk.stride(0), [](int64_t stride) { return stride <= 1; });
+}
+
 // Whether every run starts on a vector of `width` elements. A lone run may end in part of one.
 inline bool is_aligned(const ElementwiseArgs& args, int width, unsigned splats) {
   const Arrays& walk = args.walk;
@@ -186,6 +191,7 @@ void map_elements(Executor stream, const ElementwiseArgs& args, Functor functor)
   };
 
   constexpr int kWidth = Vectors<T>::kWidth;
+  if (!has_dense_runs(args.walk)) return map(args, Slabs(args.walk));
   if (!is_aligned(args, kWidth, splats)) {
     return Combs::suit(args.walk.size(0), Functor::kOutputs) ? map(args, Combs(args.walk))
                                                              : map(args, Slabs(args.walk));
