@@ -97,6 +97,12 @@ def kernels_in(program):
     )
 
 
+def jit_reference(f):
+    """`jax.jit` for what gives the expected values, which a CPU need not spend time optimising."""
+    options = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+    return jax.jit(f, compiler_options=options if PLATFORM == "cpu" else None)
+
+
 def lower_for(platform, f, *args):
     return jax.jit(f).trace(*args).lower(lowering_platforms=(platform,))
 

@@ -18,6 +18,7 @@ from support import (
     PLATFORM,
     assert_close,
     assert_same_bits,
+    jit_reference,
     kernels_in,
     lower_for,
     needs_cuda_build,
@@ -47,7 +48,7 @@ def on_host(f):
 @rows()
 def test_host_offloading(row, subject):
     build = subject.on_floats(subject.value_and_gradient)
-    expected = jax.jit(build(plain(row)))(*subject.arrays)
+    expected = jit_reference(build(plain(row)))(*subject.arrays)
     jax.jit(build(row.function)).trace(*subject.arrays)  # which must not be taken from a cache
     offloaded = build(on_host(row.function))
     assert not kernels_in(lower_for("cuda", offloaded, *subject.arrays))
@@ -96,7 +97,7 @@ def test_unreduced_arrays(row, subject, among, inside):
         split = jax.shard_map(lambda *xs: tuple(quarters(*xs)), out_specs=specs)
         return jax.reshard(row.function(*split(*arrays)), jax.P())
 
-    if (inside, row.name, jax.__version_info__ < (0, 11)) == ("explicit", "add_broadcast", True):
+    if (inside, row.name, jax.__version_info__ < (0, 12)) == ("explicit", "add_broadcast", True):
         pytest.skip("this JAX cannot broadcast an unreduced array")
     expected = plain(row)(*subject.arrays)
     with jax.set_mesh(batch_mesh(AxisType.Explicit)):
@@ -124,7 +125,7 @@ def test_reduced_arrays(row, subject, among):
         return f
 
     build = subject.on_floats(subject.value_and_gradient)
-    expected = jax.jit(build(plain(row)))(*subject.arrays)
+    expected = jit_reference(build(plain(row)))(*subject.arrays)
     with jax.set_mesh(batch_mesh(AxisType.Explicit)):
         arrays = jax.device_put(subject.arrays, jax.P())
         try:
@@ -150,7 +151,9 @@ def test_reduced_weights_keep_the_kernel_in_shard_map(row, subject):
         f = jax.shard_map(one_shard, in_specs=specs, out_specs=jax.P("batch"))
         return subject.on_floats(subject.value_and_gradient)(f)
 
-    expected = jax.jit(subject.on_floats(subject.value_and_gradient)(plain(row)))(*subject.arrays)
+    expected = jit_reference(subject.on_floats(subject.value_and_gradient)(plain(row)))(
+        *subject.arrays
+    )
     implementation, kernels = row.route("forward cotangent", "cpu", "manual")
     with jax.set_mesh(mesh):
         f = jax.jit(build(partial(row.function, implementation=implementation)))
@@ -168,7 +171,7 @@ def test_one_export_for_several_platforms(row, subject):
     )
     exported = export.deserialize(exporter(*subject.arrays).serialize(vjp_order=1))
     build = subject.on_floats(subject.value_and_gradient)
-    expected = jax.jit(build(plain(row)))(*subject.arrays)
+    expected = jit_reference(build(plain(row)))(*subject.arrays)
     for platform in {"cpu", PLATFORM}:
         arrays = jax.device_put(subject.arrays, jax.devices(platform)[0])
         compiled = jax.jit(build(exported.call)).lower(*arrays).compile()

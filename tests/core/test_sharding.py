@@ -7,7 +7,7 @@ import math
 import re
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
@@ -136,6 +136,11 @@ def program(layout, kind, implementation):
     return jax.jit(lambda *arrays: (op(*arrays), gradient(*arrays)))
 
 
+@cache
+def unsharded(name):
+    return program(LAYOUTS[name], None, "xla")
+
+
 def gathered_elements(compiled):
     shapes = re.findall(r"\[([\d,]+)\]\S*\)? all-gather(?:-start)?\(", compiled.as_text())
     return sum(math.prod(map(int, shape.split(","))) for shape in shapes)
@@ -153,7 +158,7 @@ def check_gathers(layout, kind, arrays, implementation=None):
 def test_on_four_cpus(rng, name, kind):
     layout = LAYOUTS[name]
     arrays = layout.sample(rng)
-    expected = program(layout, None, "xla")(*arrays)
+    expected = unsharded(name)(*arrays)
     with on_four_cpus(layout, kind, arrays) as placed:
         assert_close(check_gathers(layout, kind, placed)(*placed), expected)
 
@@ -176,7 +181,7 @@ def test_independent_shards_get_kernels_on_cuda(monkeypatch, rng, name, kind):
 def test_ffi_keeps_the_kernel_even_if_it_must_gather(rng, name, kind):
     layout = LAYOUTS[name]
     arrays = layout.sample(rng)
-    expected = program(layout, None, "xla")(*arrays)
+    expected = unsharded(name)(*arrays)
     with on_four_cpus(layout, kind, arrays) as placed:
         compiled = program(layout, kind, "ffi").lower(*placed).compile()
         assert_close(compiled(*placed), expected)

@@ -18,6 +18,7 @@ from support import (
     PLATFORM,
     assert_close,
     assert_same_bits,
+    jit_reference,
     kernels_in,
     lower_for,
     run_function,
@@ -47,10 +48,10 @@ def test_eager(row, subject):
         subject.close_over(partial(row.function, implementation=i), subject.arrays)
         for i in (None, "xla")
     )
-    assert_close(ours(subject.floats), jax.jit(formula)(subject.floats))
+    assert_close(ours(subject.floats), jit_reference(formula)(subject.floats))
     assert_close(
         jax.grad(subject.loss(ours))(subject.floats),
-        jax.jit(jax.grad(subject.loss(formula)))(subject.floats),
+        jit_reference(jax.grad(subject.loss(formula)))(subject.floats),
     )
 
 
@@ -204,7 +205,7 @@ def test_an_unknown_implementation_is_refused(row, subject):
 
 
 def assert_unsharded_result(subject, build, compiled, arrays):
-    unsharded = jax.jit(build(partial(subject.row.function, implementation="xla")))
+    unsharded = jit_reference(build(partial(subject.row.function, implementation="xla")))
     assert_close(compiled(*arrays), unsharded(*subject.arrays))
     assert not re.search("all-gather|all-to-all|collective-permute", compiled.as_text())
 
@@ -225,7 +226,7 @@ def test_only_the_first_operand_is_sharded(kind, row, subject):
         pytest.skip("jnp.matmul's rules refuse batch axes that are sharded differently")
     mesh = batch_mesh(AxisType[kind.capitalize()])
     build = subject.on_floats(subject.value_and_gradient)
-    expected = jax.jit(build(partial(row.function, implementation="xla")))(*subject.arrays)
+    expected = jit_reference(build(partial(row.function, implementation="xla")))(*subject.arrays)
     with jax.set_mesh(mesh):
         first = jax.device_put(subject.arrays[0], jax.P("batch"))
         assert_close(jax.jit(build(row.function))(first, *subject.arrays[1:]), expected)
