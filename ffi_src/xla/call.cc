@@ -171,8 +171,9 @@ void add_target(const char* name, int version, Handler handler) {
   targets().push_back({name, version, handler});
 }
 
-// The library's one exported symbol.
-extern "C" [[gnu::visibility("default")]] void jaxkern_manifest(Manifest* manifest) {
+// The library's one exported symbol. Its name changes with the layout, since Python that runs in a
+// checkout may find the libraries of an earlier installation.
+extern "C" [[gnu::visibility("default")]] void jaxkern_manifest_v2(Manifest* manifest) {
   *manifest = {XLA_FFI_API_MAJOR,
                XLA_FFI_API_MINOR,
                kDescription,

@@ -47,8 +47,8 @@ def jitted(
     Args:
         linear: Whether the function is linear in all its arrays together, unless it converts them.
             It then takes them unreduced.
-        arrays: A converter for each parameter that holds arrays, or None. The others are options,
-            and each value of an option is compiled for.
+        arrays: A converter for each parameter that holds arrays. The others are options, and each
+            value of an option is compiled for.
     """
 
     def decorate(f: Callable[P, Array]) -> Callable[P, Array]:

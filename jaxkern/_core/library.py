@@ -40,9 +40,8 @@ class Library:
         """Why the kernels cannot run on all of these JAX devices, and the fix."""
         if not self.targets:
             return self.status
-        return next(
-            filter(None, (self.probe(gpu.local_hardware_id).obstacle for gpu in gpus)), None
-        )
+        obstacles = (self.probe(gpu.local_hardware_id).obstacle for gpu in gpus)
+        return next(filter(None, obstacles), None)
 
     def runs_sm90(self, gpus: Sequence[Any]) -> bool:
         """With no GPU to ask, Hopper is assumed. The launcher checks again."""

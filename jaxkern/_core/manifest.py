@@ -55,7 +55,7 @@ class Manifest(ctypes.Structure):
     @classmethod
     def read(cls, path: Path) -> "Manifest":
         manifest = cls()
-        ctypes.CDLL(str(path)).jaxkern_manifest(ctypes.byref(manifest))
+        ctypes.CDLL(str(path)).jaxkern_manifest_v2(ctypes.byref(manifest))
         return manifest
 
     def handlers(self) -> dict[Target, Any]:

@@ -74,6 +74,12 @@ def test_a_damaged_library_says_so(monkeypatch, tmp_path):
     assert "damaged.so does not load" in library._load("cpu").status
 
 
+def test_a_library_with_an_earlier_manifest_is_not_read(tmp_path):
+    (tmp_path / "earlier.cc").write_text('extern "C" void jaxkern_manifest(void*) {}')
+    compile_library(tmp_path / "earlier.cc", tmp_path / "earlier.so")
+    assert "reinstall jaxkern" in library.load(tmp_path / "earlier.so", "cpu").status
+
+
 @pytest.mark.parametrize("version", [(0, 0), (1, 9)])
 def test_a_library_for_another_ffi_version_is_not_registered(monkeypatch, version):
     monkeypatch.setattr(library, "_jaxlib_ffi_version", lambda: version)
@@ -179,7 +185,7 @@ XLA_FFI_Error* handler(XLA_FFI_CallFrame* frame) {
   return nullptr;
 }
 const jaxkern::TargetEntry kAdd{"add", 1, handler};
-extern "C" void jaxkern_manifest(jaxkern::Manifest* manifest) { *manifest = {0, 0, "", 1, &kAdd}; }
+extern "C" void jaxkern_manifest_v2(jaxkern::Manifest* out) { *out = {0, 0, "", 1, &kAdd}; }
 """
 
 
