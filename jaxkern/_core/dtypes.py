@@ -37,8 +37,8 @@ def unless_movable(dtype: Any) -> str | None:
 
 
 def weak_like(result: Array, *operands: Any) -> Array:
-    """`result`, weakly typed if all of `operands` are, as with `jnp`'s functions."""
-    if not all(jax.typeof(operand).weak_type for operand in operands):
+    """`result`, weakly typed if every array in the trees `operands` is, as in `jnp`."""
+    if not all(jax.typeof(array).weak_type for array in jax.tree.leaves(operands)):
         return result
     return lax.convert_element_type_p.bind(
         result, new_dtype=result.dtype, weak_type=True, sharding=None

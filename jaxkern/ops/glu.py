@@ -70,7 +70,7 @@ def glu(
         implementation=implementation,
         uncovered=unless_kernel_float(dtype),
     )
-    return weak_after(activation, y, x, x if gate is None else gate)
+    return weak_after(activation, y, x, gate)
 
 
 def geglu(

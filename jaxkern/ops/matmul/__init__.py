@@ -211,7 +211,7 @@ def _multiply(
         product=product, implementation=implementation, uncovered=_uncovered(product, dtype),
     )  # fmt: skip
     y = y.squeeze(tuple(vectors)) if vectors else y
-    given = jax.tree.leaves([left[1], named_weights, named_biases])
+    given = left[1], named_weights, named_biases
     return y if preferred is not None else weak_after(activation, y, *given)
 
 

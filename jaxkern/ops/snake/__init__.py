@@ -51,7 +51,7 @@ def anti_alias_snake(
     >>> print(f"{y[0, 0, 0]:.3f} {y[0, 0, 1]:.3f}")
     2.571 1.571
     """
-    given = x, alpha, alpha if beta is None else beta
+    given = x, alpha, beta
     x = as_float("x", x)
     if x.ndim < 2:
         raise ValueError(f"x needs a time axis and a channel axis, got shape {x.shape}")
@@ -107,7 +107,7 @@ def snake(
     >>> print(f"{snake(jnp.array([jnp.pi / 2]), 1.0, 0.5)[0]:.3f}")
     3.571
     """
-    given = x, alpha, alpha if beta is None else beta
+    given = x, alpha, beta
     x = as_float("x", x)
     channels = as_axis("channel_axis", channel_axis, x.ndim)
     signal = x[None] if x.ndim == 1 else x
