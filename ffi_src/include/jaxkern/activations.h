@@ -61,8 +61,8 @@ struct GeluTanh {
   JAXKERN_INLINE Activated operator()(float x) const {
     constexpr float kLinear = 1.59576912f, kCubic = kLinear * 0.044715f;
     const auto [s, slope] = logistic2(x * (kLog2E * kLinear + kLog2E * kCubic * (x * x)));
-    const float square =
-        x * x < 1e4f ? x * x : 1e4f;  // `slope` is 0 there, and 0 times infinity NaN
+    // Past the cap `slope` is 0, and 0 times infinity would be NaN.
+    const float square = x * x < 1e4f ? x * x : 1e4f;
     return {x * s, s + x * slope * (kLinear + 3 * kCubic * square)};
   }
 };

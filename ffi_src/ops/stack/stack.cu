@@ -1,8 +1,8 @@
 // Stacking and unstacking, up to 256 parts in a launch. All four kernels are bound by memory.
 //
-//   move        Parts of one type, in runs that fill whole sectors. A block takes a piece of a
-//   part. comb        The same for long runs that are not aligned to 4 bytes. A thread keeps to one
-//   run. interleave  Parts of one type, in short runs. A block takes a piece of every part through
+//   move        Parts of one type, in runs that fill whole sectors. A block takes a piece of one.
+//   comb        The same for long runs that are not aligned to 4 bytes. A thread keeps to one run.
+//   interleave  Parts of one type, in short runs. A block takes a piece of every part through
 //               shared memory, so that both sides move 16 bytes for each thread.
 //   convert     As `move`, an element at a time, converting and accumulating.
 #include <algorithm>
