@@ -2,6 +2,8 @@
 
 from jaxkern._core.export import export_checks
 from jaxkern.ops.add import add
+from jaxkern.ops.conv import conv1d, conv_transpose1d
+from jaxkern.ops.conv.general import conv_general_dilated
 from jaxkern.ops.gather import gather, take_along_axis
 from jaxkern.ops.gather.last_token import last_token
 from jaxkern.ops.glu import geglu, glu, swiglu
@@ -13,6 +15,9 @@ from jaxkern.ops.stack import stack
 __all__ = [
     "add",
     "anti_alias_snake",
+    "conv1d",
+    "conv_general_dilated",
+    "conv_transpose1d",
     "export_checks",
     "gather",
     "geglu",

@@ -1,11 +1,9 @@
 """Times torch eager, `torch.compile` and Liger beside jaxkern on one GPU, and prints a table.
 
-Needs a CUDA build of torch, and liger-kernel. All times are kernel times by CUPTI, through torch's
-profiler, which sees both frameworks. They are medians over interleaved rounds.
+Needs a CUDA build of torch, and liger-kernel.
 """
 
 import os
-import statistics
 from dataclasses import dataclass
 from functools import partial
 
@@ -19,7 +17,7 @@ from liger_kernel.ops.geglu import LigerGELUMulFunction
 from torch.nn.functional import gelu
 
 import jaxkern
-from jaxkern.bench.timer import CALLS_PER_ROUND, ROUNDS
+from torch_timer import median_microseconds
 
 
 @dataclass
@@ -93,23 +91,10 @@ def prepare(contest, with_gradient):
     expected = to_jax(expected.float())
     assert abs(ours(*arrays)[0] - expected).max() <= 0.03 * abs(expected).max()
     peers = [contest.theirs, torch.compile(contest.theirs, dynamic=False), contest.liger]
-    entrants = [
+    return [
         lambda: jax.block_until_ready(ours(*arrays)),
         *(entrant(f) for f in peers if f is not None),
     ]
-    for run in entrants:
-        run()
-    return entrants
-
-
-def kernel_microseconds(run):
-    torch.cuda.synchronize()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        for _ in range(CALLS_PER_ROUND):
-            run()
-        torch.cuda.synchronize()
-    on_device = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
-    return sum(event.device_time for event in on_device) / CALLS_PER_ROUND
 
 
 def report(rows):
@@ -119,8 +104,7 @@ def report(rows):
     print("| case | pass | dtype | jaxkern | torch eager | torch.compile | Liger |")
     print("| --- | --- | --- | --: | --: | --: | --: |")
     for contest, with_gradient, entrants in rows:
-        rounds = [list(map(kernel_microseconds, entrants)) for _ in range(ROUNDS)]
-        times = [f"{statistics.median(each):.0f}" for each in zip(*rounds, strict=True)]
+        times = [f"{time:.0f}" for time in median_microseconds(entrants)]
         mode = "forward + gradient" if with_gradient else "forward"
         cells = [contest.label, mode, str(contest.dtype).removeprefix("torch."), *times, ""]
         print(f"| {' | '.join(cells[:7])} |")

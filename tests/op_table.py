@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkern
+from support import PLATFORM, TF32, assert_close
 
 BATCH = 4  # one for each device of a mesh
 
@@ -49,6 +50,7 @@ class Row:
     formula_on: tuple[str, ...] = ()
     everywhere: tuple[str, ...] = ()
     implementation: str | None = None
+    tolerance: float = 1e-5
 
     def route(self, passes, *setting):
         """The `implementation` to pass on this platform and mesh, and the kernels that then run."""
@@ -56,6 +58,9 @@ class Row:
         if set(setting) & set(self.formula_on):
             return None, kernels & set(self.everywhere)
         return self.implementation, kernels
+
+    def assert_close(self, actual, expected):
+        assert_close(actual, expected, self.tolerance)
 
     def implementation_on(self, platform):
         return self.route("forward", platform)[0]
@@ -99,9 +104,27 @@ def product(name, function, operands, kernel="matmul", tangent=(), cotangent=())
     )
 
 
+def convolution(name, function, operands):
+    """Its float32 kernels have no precision but TF32's."""
+    return Row(
+        name,
+        function,
+        operands,
+        {"conv1d"},
+        {"conv1d"},
+        {"conv1d", "conv1d_weight_gradient"},
+        formula_on=("cpu", "auto"),
+        implementation="ffi",
+        tolerance=TF32 if PLATFORM == "cuda" else 1e-5,
+    )
+
+
 WEIGHTS, BIAS = Operand((3, 2), shared=True), Operand((2,), shared=True)
 MATRIX = Operand((BATCH, 3))
 CHANNELS = Operand((3,), shared=True)
+SIGNAL, TAPS = Operand((BATCH, 7, 1)), Operand((3, 1, 2), shared=True)
+FLAX = {"dimension_numbers": ("NWC", "WIO", "NWC")}
+STRIDED = {"window_strides": [2], "padding": "SAME", **FLAX}
 
 ROWS = [
     fused(
@@ -209,6 +232,21 @@ ROWS = [
         tangent=["glu_tangent"],
         cotangent=["glu_cotangent"],
     ),
+    convolution(
+        "conv1d",
+        taking("bias", "residual", op=jaxkern.conv1d, activation="sigmoid", dilation=2),
+        [SIGNAL, TAPS, BIAS, Operand((BATCH, 7, 2))],
+    ),
+    convolution(
+        "conv_transpose1d",
+        taking("bias", op=jaxkern.conv_transpose1d, stride=2, padding=(1, 0)),
+        [SIGNAL, TAPS, BIAS],
+    ),
+    convolution(
+        "conv_general_dilated",
+        partial(jaxkern.conv_general_dilated, **STRIDED),
+        [SIGNAL, TAPS],
+    ),
 ]
 
 
@@ -222,6 +260,7 @@ def halves(x, activation, axis=-1, order=1):
 
 
 dot = partial(jnp.matmul, precision="highest")
+conv = partial(jax.lax.conv_general_dilated, precision="highest")
 gelu = partial(jax.nn.gelu, approximate=False)
 
 # For each row: what a user would write in its place, and the sets of operands that it is linear in.
@@ -249,4 +288,13 @@ PLAIN = {
     "matmul_shared": (dot, [[0], [1]]),
     "linear_glu": (lambda x, w, bias: halves(dot(x, w) + bias, jax.nn.silu), []),
     "linear_glu_two_weights": (lambda x, w, g: dot(x, w) * gelu(dot(x, g)), [[1]]),
+    "conv1d": (
+        lambda x, w, bias, y: jax.nn.sigmoid(conv(x, w, [1], "SAME", None, [2], **FLAX) + bias) + y,
+        [],
+    ),
+    "conv_transpose1d": (
+        lambda x, w, bias: conv(x, w[::-1], [1], [(1, 2)], [2], **FLAX) + bias,
+        [[0], [1], [2], [0, 2], [1, 2]],
+    ),
+    "conv_general_dilated": (partial(conv, **STRIDED), [[0], [1]]),
 }

@@ -9,7 +9,7 @@ import numpy as np
 
 import naive
 from jaxkern._core.library import LIBRARIES
-from support import assert_close, jit_reference, kernels_in, lower_for, normal
+from support import jit_reference, kernels_in, lower_for, normal
 
 
 class Subject:
@@ -60,7 +60,7 @@ class Subject:
         platform = "cuda" if on_gpu or naive.IN_USE.value else "cpu"
         implementation, kernels = self.row.route(passes, platform, mesh)
         compiled = jax.jit(using(implementation)).lower(*arrays).compile()
-        assert_close(compiled(*arrays), jit_reference(using("xla"))(*arrays))
+        self.row.assert_close(compiled(*arrays), jit_reference(using("xla"))(*arrays))
         assert kernels_in(compiled) == kernels
         # Where the two routes differ, a CPU runs both. Elsewhere a lowering shows the GPU's.
         if LIBRARIES["cuda"].kernels and not on_gpu and ("cpu" not in self.row.formula_on or mesh):

@@ -31,6 +31,11 @@ PRODUCT_SIZES = [
     (136, 9000, 328),
 ]
 GATED_SIZES = [(75, 200, 88), (4296, 136, 664), (1800, 520, 1016), (20, 9000, 168)]
+# Ragged (batch, steps, inputs, outputs, taps) that take every tile of the convolutions' kernels.
+CONVOLUTION_SIZES = [(2, 301, 72, 200, 3)]
+
+# The error that TF32's 11 bits allow, over a few products in a row.
+TF32 = 4e-3
 
 implementations = pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 layouts = pytest.mark.parametrize("channel_axis", [-1, -2], ids=["last", "first"])

@@ -96,3 +96,32 @@ def take(x, indices, axis, mode):
     indices = torch.from_numpy(np.where(indices < 0, indices + length, indices)).long()
     picks = torch.take_along_dim(x, indices.clamp(0, length - 1), axis)
     return picks if mode == "clip" else picks * ((indices >= 0) & (indices < length))
+
+
+def conv1d(
+    x,
+    kernel,
+    *,
+    bias=None,
+    activation=None,
+    residual=0,
+    stride=1,
+    dilation=1,
+    padding="SAME",
+    groups=1,
+):
+    span = (len(kernel) - 1) * dilation + 1
+    if padding in ("SAME", "VALID"):
+        (padding,) = jax.lax.padtype_to_pads([x.shape[1]], [span], [stride], padding)
+    elif padding == "CAUSAL":
+        padding = span - 1, 0
+    padded = torch.nn.functional.pad(x.mT, np.broadcast_to(padding, 2).tolist())
+    z = torch.conv1d(
+        padded, kernel.permute(2, 1, 0).contiguous(), bias, stride, 0, dilation, groups
+    ).mT
+    return (ACTIVATIONS[activation](z) if activation else z) + residual
+
+
+def conv_transpose1d(x, kernel, *, stride, bias, padding=0):
+    whole = torch.conv_transpose1d(x.mT, kernel.permute(1, 2, 0).contiguous(), None, stride)
+    return torch.nn.functional.pad(whole, (-np.broadcast_to(padding, 2)).tolist()).mT + bias

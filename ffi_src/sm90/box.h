@@ -6,6 +6,9 @@ namespace jaxkern::sm90 {
 // Operands move in boxes of 64 lines, each of the 128 bytes that TMA swizzles.
 inline constexpr int kBox = 64, kLineBytes = 128, kBoxBytes = kBox * kLineBytes;
 
+// One instruction sums over a slice: this many bytes of a K-major line, or 16 MN-major lines.
+inline constexpr int kSliceBytes = 32;
+
 template <class T>
 inline constexpr int kLineElements = kLineBytes / sizeof(T);
 
@@ -15,5 +18,7 @@ struct alignas(1024) Box {  // the swizzle repeats every 1024 bytes
 
 // The threads that run one wgmma together, on a box's worth of rows.
 inline constexpr int kWarpgroup = 128, kWarpgroupWarps = 4;
+
+inline constexpr int kSharedBytes = 227 << 10;  // the most that a block may have
 
 }  // namespace jaxkern::sm90

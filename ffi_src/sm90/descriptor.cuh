@@ -9,9 +9,6 @@ namespace jaxkern::sm90 {
 
 using cute::SM90::GMMA::Major;  // which axis of an operand is contiguous: K, or else M or N
 
-// One instruction sums over a slice: this many bytes of a K-major line, or 16 MN-major lines.
-inline constexpr int kSliceBytes = 32;
-
 template <Major kMajor>
 class Descriptor {
  public:
@@ -30,9 +27,11 @@ class Descriptor {
     return moved;
   }
 
-  __device__ __forceinline__ uint64_t slice(int index) const {
-    return (*this + index * (kMajor == Major::K ? kSliceBytes : 16 * kLineBytes)).fields_;
+  __device__ __forceinline__ Descriptor slice(int index) const {
+    return *this + index * (kMajor == Major::K ? kSliceBytes : 16 * kLineBytes);
   }
+
+  __device__ __forceinline__ uint64_t bits() const { return fields_; }
 
  private:
   static constexpr int kUnit = 16;

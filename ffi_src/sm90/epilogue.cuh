@@ -1,10 +1,11 @@
 // Runs the epilogue on wgmma's sums, where they lie in registers.
 //
-// A warp has 16 rows of the tile, and takes them a box of 64 columns at a time. Of each box, a
+// A warp has 16 rows of each box of 64 by 64, and takes one box at a time. Of each, a
 // thread has 32 values: value 4j + 2h + c is at row lane / 4 + 8h, column 8j + 2 (lane % 4) + c.
 // A gated tile has the value's columns in its left half and the gate's in its right.
 #pragma once
 
+#include <cute/arch/copy_sm75.hpp>
 #include <cute/arch/copy_sm90.hpp>
 
 #include "jaxkern/epilogue.h"
@@ -16,9 +17,20 @@ namespace jaxkern::sm90 {
 
 inline constexpr int kWarpRows = kBox / kWarpgroupWarps, kBoxValues = kWarpRows * kBox / kWarp;
 
-// One warp's rows of a box, on their way out.
+// One warp's rows of a box, on their way in or out.
 struct alignas(1024) Staging {
-  uint4 chunk[kWarpRows][8];
+  cute::uint128_t chunks[kWarpRows][8];
+
+  // Swizzled as TMA expects.
+  __device__ __forceinline__ cute::uint128_t& at(int row, int chunk) {
+    return chunks[row][chunk ^ (row % 8)];
+  }
+
+  // This lane's address for an ldmatrix or stmatrix of those 16 columns.
+  __device__ __forceinline__ cute::uint128_t& sixteen(int index) {
+    const int lane = threadIdx.x % kWarp;
+    return at(lane % kWarpRows, 2 * index + lane / kWarpRows);
+  }
 };
 
 // One consumer's biases for its tile. They must start as zeros.
@@ -28,36 +40,53 @@ struct Biases {
   __device__ __forceinline__ void clear() { pair[threadIdx.x % kWarpgroup] = {}; }
 };
 
-// TMA stores the 16-bit results.
+// TMA moves the 16-bit results and residual. A float32 residual it only prefetches.
 struct EpilogueMaps {
-  CUtensorMap y, z[2];
+  CUtensorMap y, z[2], residual;
 };
 
+// Each row of the results may hold several `parts` of `out.n` columns, side by side.
 template <class T>
-EpilogueMaps make_epilogue_maps(const Epilogue& out) {
+EpilogueMaps make_epilogue_maps(const Epilogue& out, int parts = 1) {
   const auto map = [&](const Matrix& matrix) {
-    return matrix.data && !out.float_result
-               ? make_tensor_map<T>(matrix, out.batch, out.m, out.n, kWarpRows)
-               : CUtensorMap{};
+    return matrix.data ? make_tensor_map<T>(matrix, out.batch, out.m, parts * out.n, kWarpRows)
+                       : CUtensorMap{};
   };
-  return {map(out.y), {map(out.z[0]), map(out.z[1])}};
+  const auto stored = [&](const Matrix& matrix) {
+    return out.float_result ? CUtensorMap{} : map(matrix);
+  };
+  return {stored(out.y), {stored(out.z[0]), stored(out.z[1])}, map(out.residual)};
 }
 
-// A warp may have kStagings stores in flight.
-template <class T, int kBoxesAcross, int kStagings>
+// A consumer has kBoxesDown rows of boxes, of kColumns. Those are a multiple of 64, or all there
+// are. A warp may have kStagings stores in flight. Only a tile that is never gated takes a
+// residual, which must be of type T.
+template <class T, int kColumns, int kStagings, int kBoxesDown = 1, bool kMayBeGated = true>
 class TileEpilogue {
  public:
-  // `staging` is this warp's.
-  __device__ __forceinline__ TileEpilogue(const Epilogue& out, const EpilogueMaps& maps,
-                                          Staging* staging, Biases& biases, int consumer)
-      : out_(out), maps_(maps), staging_(staging), biases_(biases.pair), consumer_(consumer) {}
+  using Sums = float[kBoxesDown][kColumns / 2];
 
-  // Before the main loop, which hides the latency of the bias. This consumer has the tile's row of
-  // boxes number `box_row`.
-  __device__ __forceinline__ void begin(Position tile, int box_row) {
+  // `staging` is this warp's. A 16-bit residual needs one more than kStagings, and a barrier.
+  __device__ __forceinline__ TileEpilogue(const Epilogue& out, const EpilogueMaps& maps,
+                                          Staging* staging, Biases& biases, int consumer,
+                                          LoadBarrier* residual_landed = nullptr)
+      : out_(out),
+        maps_(maps),
+        staging_(staging),
+        biases_(biases.pair),
+        consumer_(consumer),
+        residual_landed_(residual_landed) {}
+
+  // Before the main loop, which hides the latency of the bias. This consumer's first row of boxes
+  // is the tile's number `box_row`. The tile lies in that `part` of the results' rows.
+  __device__ __forceinline__ void begin(Position tile, int box_row, int part = 0) {
     tile_ = tile;
     tile_.entry += tile.split * out_.batch;
-    tile_.row += box_row * kBox + threadIdx.x / kWarp % kWarpgroupWarps * kWarpRows;
+    // Only the residual's copies gain from a row that is known to be the same across the warp.
+    const unsigned warp = kMayBeGated ? threadIdx.x / kWarp : warp_index();
+    tile_.row += box_row * kBox + warp % kWarpgroupWarps * kWarpRows;
+    shift_ = part * int(out_.n);
+    if (!kMayBeGated && out_.residual.data) request_residual();
     const int column = 2 * (threadIdx.x % kWarpgroup),
               side = out_.gated() && column >= kColumns / 2;
     const int first = tile.column + column - side * kColumns / 2;
@@ -70,21 +99,17 @@ class TileEpilogue {
     }
   }
 
-  __device__ __forceinline__ void finish(const float (&sums)[kBoxesAcross * kBoxValues]) {
+  __device__ __forceinline__ void finish(const Sums& sums) {
     if (has_bias()) {
       sync_consumer(consumer_);  // the last tile's have been read
       biases_[threadIdx.x % kWarpgroup] = bias_pair();
       sync_consumer(consumer_);
     }
-    if (tile_.row >= out_.m) return;
-
-    // Not unrolled: the code runs once for each tile, and would miss the instruction cache.
-    const int boxes = out_.gated() ? kBoxesAcross / 2 : kBoxesAcross;
-#pragma unroll 1
-    for (int box = 0; box < boxes; ++box) {
-      const int column = tile_.column + box * kBox;
-      if (column >= out_.n) break;
-      out_.finish<kBoxValues>(BoxFragment{*this, sums, box, boxes, column});
+    if constexpr (kMayBeGated) {
+      if (tile_.row < out_.m) finish_gated(sums);
+    } else {
+      if (tile_.row < rows()) finish_plain(sums);
+      __syncwarp();  // so that the compiler keeps the main loop's state in uniform registers
     }
   }
 
@@ -92,32 +117,82 @@ class TileEpilogue {
   __device__ __forceinline__ void drain() { cute::tma_store_wait<0>(); }
 
  private:
-  static constexpr int kColumns = kBoxesAcross * kBox;
+  static constexpr int kBoxesAcross = (kColumns + kBox - 1) / kBox;
   static constexpr bool kIsHalf = !std::is_same_v<T, float>;
   using Values = float[kBoxValues];
 
-  // One box of y, as `Epilogue::finish` sees it.
+  // One box of y, as `Epilogue::finish` sees it, apart from where its sums are.
   struct BoxFragment {
     TileEpilogue& tile;
-    const float (&sums)[kBoxesAcross * kBoxValues];
-    int box, boxes, column;
+    int box, column;
 
-    template <class F>
-    __device__ __forceinline__ void for_each(int side, F f) const {
-      tile.template take<0, kBoxesAcross>(sums, side * boxes + box, f);
-    }
-    template <class F>
-    __device__ __forceinline__ void for_each_value(F f) const {
-      tile.template take<0, kBoxesAcross / 2>(sums, box, f);
-    }
     __device__ __forceinline__ void save(int side, const Values& values) const {
       tile.store(values, tile.maps_.z[side], tile.out_.z[side], column);
+    }
+    __device__ __forceinline__ void add_residual(Values& values) const {
+      if constexpr (!kMayBeGated) tile.add_residual(values, box, column);
     }
     __device__ __forceinline__ void store(const Values& values) const {
       tile.store(values, tile.maps_.y, tile.out_.y, column);
     }
   };
 
+  struct GatedFragment : BoxFragment {
+    const Sums& sums;
+    int boxes;  // of each side
+
+    template <class F>
+    __device__ __forceinline__ void for_each(int side, F f) const {
+      this->tile.template take<0, kBoxesAcross>(sums, side * boxes + this->box, f);
+    }
+    template <class F>
+    __device__ __forceinline__ void for_each_value(F f) const {
+      this->tile.template take<0, kBoxesAcross / 2>(sums, this->box, f);
+    }
+  };
+
+  struct PlainFragment : BoxFragment {
+    const Values& z;
+
+    template <class F>
+    __device__ __forceinline__ void for_each(int, F f) const {
+#pragma unroll
+      for (int i = 0; i < kBoxValues; ++i) f(i, z[i]);
+    }
+    template <class F>
+    __device__ __forceinline__ void for_each_value(F) const {}
+  };
+
+  // Neither loop is unrolled: the code runs once for each tile, and would miss the instruction
+  // cache.
+  __device__ __forceinline__ void finish_gated(const Sums& sums) {
+    static_assert(kBoxesDown == 1);
+    const int boxes = out_.gated() ? kBoxesAcross / 2 : kBoxesAcross;
+#pragma unroll 1
+    for (int box = 0; box < boxes; ++box) {
+      const int column = tile_.column + box * kBox;
+      if (column >= out_.n) break;
+      out_.finish<kBoxValues>(GatedFragment{{*this, box, column}, sums, boxes});
+    }
+  }
+
+  // The first box is taken before the loop, so that the others can pass through its registers.
+  __device__ __forceinline__ void finish_plain(const Sums& sums) {
+    constexpr int kBoxes = kBoxesDown * kBoxesAcross;
+    Values z;
+    const auto keep = [&](int i, float x) { z[i] = x; };
+    take<0, 1>(sums, 0, keep);
+#pragma unroll 1
+    for (int box = 0;;) {
+      const int column = tile_.column + box % kBoxesAcross * kBox;
+      if (column < columns()) out_.finish<kBoxValues>(PlainFragment{{*this, box, column}, z});
+      if (++box == kBoxes || (box % kBoxesAcross == 0 && (tile_.row += kBox) >= rows())) return;
+      if constexpr (kBoxes > 1) take<1, kBoxes>(sums, box, keep);
+    }
+  }
+
+  __device__ __forceinline__ int rows() const { return out_.m; }
+  __device__ __forceinline__ int columns() const { return out_.n; }
   __device__ __forceinline__ bool has_bias() const { return out_.bias[0].data; }
   __device__ __forceinline__ bool has_float_bias() const { return !kIsHalf || out_.float_bias; }
 
@@ -130,18 +205,75 @@ class TileEpilogue {
   }
 
   // Calls `f(i, sum + bias)` over a box in [kFirst, kLast). Registers need constant indices.
-  template <int kFirst, int kLast, int kCount, class F>
-  __device__ __forceinline__ void take(const float (&sums)[kCount], int box, F f) const {
+  template <int kFirst, int kLast, class F>
+  __device__ __forceinline__ void take(const Sums& sums, int box, F f) const {
     if constexpr (kLast - kFirst > 1) {
       constexpr int kMiddle = (kFirst + kLast) / 2;
       box < kMiddle ? take<kFirst, kMiddle>(sums, box, f) : take<kMiddle, kLast>(sums, box, f);
     } else {
+      constexpr int kDown = kFirst / kBoxesAcross, kStart = kFirst % kBoxesAcross * kBoxValues;
 #pragma unroll
       for (int i = 0; i < kBoxValues; ++i) {
-        const float2 bias = biases_[kFirst * kBox / 2 + i / 4 * 4 + threadIdx.x % 4];
-        f(i, sums[kFirst * kBoxValues + i] + (i % 2 ? bias.y : bias.x));
+        const float2 bias = biases_[kStart + i / 4 * 4 + threadIdx.x % 4];
+        f(i, kStart + i < kColumns / 2 ? sums[kDown][kStart + i] + (i % 2 ? bias.y : bias.x) : 0);
       }
     }
+  }
+
+  // All of this warp's goes to the L2 cache, and its first box to the staging.
+  __device__ __forceinline__ void request_residual() const {
+    constexpr int kAcross = (kColumns + kLineElements<T> - 1) / kLineElements<T>;
+    const int lane = threadIdx.x % kWarp;
+    if (lane < kBoxesDown * kAcross) {
+      tma_prefetch(maps_.residual, {shift_ + tile_.column + lane % kAcross * kLineElements<T>,
+                                    tile_.row + lane / kAcross * kBox, tile_.entry});
+    }
+    if constexpr (kIsHalf) stage_residual(tile_.row, tile_.column);
+  }
+
+  __device__ __forceinline__ void stage_residual(int row, int column) const {
+    __syncwarp();  // the last box has been read
+    if (row >= rows() || threadIdx.x % kWarp != 0) return;
+    residual_landed_->arrive_and_expect_tx(sizeof(Staging));
+    tma_load(maps_.residual, *residual_landed_, &staging_[kStagings],
+             {shift_ + column, row, tile_.entry});
+  }
+
+  __device__ __forceinline__ void add_residual(Values& values, int box, int column) {
+    if (!out_.residual.data) return;
+    if constexpr (kIsHalf) {
+      add_staged_residual(values, box, column);
+    } else {
+#pragma unroll
+      for (int h = 0; h < 2; ++h) {
+        float2 loaded[8] = {};  // apart from the sums, so that a row's loads are in flight together
+        for_each_pair(out_.residual, column, h,
+                      [&](int j, const float2& pair) { loaded[j] = pair; });
+#pragma unroll
+        for (int j = 0; j < 8; ++j) {
+          values[4 * j + 2 * h] += loaded[j].x, values[4 * j + 2 * h + 1] += loaded[j].y;
+        }
+      }
+    }
+  }
+
+  __device__ __forceinline__ void add_staged_residual(Values& values, int box, int column) {
+    residual_landed_->wait(residual_phase_);
+    residual_phase_ ^= 1;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      uint32_t bits[4];
+      cute::SM75_U32x4_LDSM_N::copy(staging_[kStagings].sixteen(i), bits[0], bits[1], bits[2],
+                                    bits[3]);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const float2 pair = Element<T>::unpack(bits[j]);
+        values[8 * i + 2 * j] += pair.x, values[8 * i + 2 * j + 1] += pair.y;
+      }
+    }
+    const bool ends_row = (box + 1) % kBoxesAcross == 0 || column + kBox >= columns();
+    if (ends_row && box / kBoxesAcross == kBoxesDown - 1) return;
+    stage_residual(tile_.row + (ends_row ? kBox : 0), ends_row ? tile_.column : column + kBox);
   }
 
   __device__ __forceinline__ void store(const Values& values, const CUtensorMap& map,
@@ -149,43 +281,44 @@ class TileEpilogue {
     if constexpr (kIsHalf) {
       if (!out_.float_result) return store_halves(values, map, column);
     }
-    store_floats(values, matrix, column);
-  }
-
-  // Four lanes fill a sector, so floats go straight to memory.
-  __device__ __forceinline__ void store_floats(const Values& values, const Matrix& matrix,
-                                               int column) const {
-    const int lane = threadIdx.x % kWarp, columns = out_.n - column;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      const int row = tile_.row + lane / 4 + 8 * h;
-      float2* const to =
-          reinterpret_cast<float2*>(matrix.at<float>(tile_.entry, row, column)) + lane % 4;
+      for_each_pair(matrix, column, h, [&](int j, float2& to) {
+        to = {values[4 * j + 2 * h], values[4 * j + 2 * h + 1]};
+      });
+    }
+  }
+
+  // Calls `f(j, pair)` with the places of this thread's row h in a float32 matrix. Four lanes fill
+  // a sector, so floats need no staging.
+  template <class F>
+  __device__ __forceinline__ void for_each_pair(const Matrix& matrix, int column, int h,
+                                                F f) const {
+    const int lane = threadIdx.x % kWarp, row = tile_.row + lane / 4 + 8 * h;
+    float2* const pairs =
+        reinterpret_cast<float2*>(matrix.at<float>(tile_.entry, row, shift_ + column)) + lane % 4;
 #pragma unroll
-      for (int j = 0; j < 8; ++j) {
-        if (row < out_.m && 8 * j < columns)
-          to[4 * j] = {values[4 * j + 2 * h], values[4 * j + 2 * h + 1]};
-      }
+    for (int j = 0; j < 8; ++j) {
+      if (row < rows() && 8 * j < columns() - column) f(j, pairs[4 * j]);
     }
   }
 
   __device__ __forceinline__ void store_halves(const Values& values, const CUtensorMap& map,
                                                int column) {
-    const int lane = threadIdx.x % kWarp, row = lane % kWarpRows;
     Staging& staging = staging_[stores_++ % kStagings];
     cute::tma_store_wait<kStagings - 1>();
     __syncwarp();
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {  // 16 columns at a time, swizzled as TMA expects
+    for (int i = 0; i < 4; ++i) {
       const float* const v = values + 8 * i;
-      uint4& to = staging.chunk[row][(2 * i + lane / kWarpRows) ^ (row % 8)];
       cute::SM90_U32x4_STSM_N::copy(Element<T>::pack(v[0], v[1]), Element<T>::pack(v[2], v[3]),
                                     Element<T>::pack(v[4], v[5]), Element<T>::pack(v[6], v[7]),
-                                    reinterpret_cast<cute::uint128_t&>(to));
+                                    staging.sixteen(i));
     }
     cute::tma_store_fence();
     __syncwarp();
-    if (lane == 0) tma_store(map, &staging, {column, tile_.row, tile_.entry});
+    if (threadIdx.x % kWarp == 0)
+      tma_store(map, &staging, {shift_ + column, tile_.row, tile_.entry});
   }
 
   const Epilogue& out_;
@@ -193,9 +326,11 @@ class TileEpilogue {
   Staging* const staging_;
   float2* const biases_;  // zeros if there is no bias
   const int consumer_;
+  LoadBarrier* const residual_landed_;
   Position tile_;     // this warp's rows of it
+  int shift_;         // to its part of each row
   float2 bias_ = {};  // two columns' bits. To convert them early would be to wait for the load.
-  unsigned stores_ = 0;
+  unsigned stores_ = 0, residual_phase_ = 0;
 };
 
 }  // namespace jaxkern::sm90

@@ -7,14 +7,14 @@
 namespace jaxkern::sm90 {
 
 // Apart from the stages, whose alignment would pad them.
-template <int kStages>
+template <int kMostStages>
 struct RingBarriers {
-  LoadBarrier full[kStages];                     // this block's bytes have landed
-  cutlass::arch::ClusterBarrier empty[kStages];  // the whole cluster has read them
+  LoadBarrier full[kMostStages];                     // this block's bytes have landed
+  cutlass::arch::ClusterBarrier empty[kMostStages];  // the whole cluster has read them
 
   // One thread calls this. `readers` counts the warps, over the whole cluster, that read a stage.
-  __device__ __forceinline__ void init(int readers) {
-    for (int stage = 0; stage < kStages; ++stage) {
+  __device__ __forceinline__ void init(int readers, int stages = kMostStages) {
+    for (int stage = 0; stage < stages; ++stage) {
       full[stage].init(1);
       empty[stage].init(readers);
     }
@@ -22,24 +22,25 @@ struct RingBarriers {
   }
 };
 
-// One thread's place in the ring.
-template <class Stage, int kStages>
+// One thread's place in the ring. Stages whose size is known only at launch are of type char.
+template <class Stage, int kMostStages>
 struct Ring {
   Stage* stages;
-  RingBarriers<kStages>& barriers;
-  const unsigned cluster;  // the blocks that fill each other's stages
+  RingBarriers<kMostStages>& barriers;
+  const unsigned cluster = 1;  // the blocks that fill each other's stages
+  const int count = kMostStages, stride = 1;
   int index = 0;
   unsigned phase = 0;
 
-  __device__ __forceinline__ Stage& stage() const { return stages[index]; }
+  __device__ __forceinline__ Stage& stage() const { return stages[index * stride]; }
 
   __device__ __forceinline__ void advance() {
-    if (++index == kStages) index = 0, phase ^= 1;
+    if (++index == count) index = 0, phase ^= 1;
   }
 
   __device__ __forceinline__ void skip(unsigned steps) {
-    phase ^= (index + steps) / kStages % 2;
-    index = (index + steps) % kStages;
+    phase ^= (index + steps) / count % 2;
+    index = (index + steps) % count;
   }
 
   // For the producer: waits for the current stage to be free. Loads of `bytes` in all must follow.
@@ -52,13 +53,13 @@ struct Ring {
   // For a consumer: waits for the current stage to land, and returns its offset in bytes.
   __device__ __forceinline__ int acquire() const {
     barriers.full[index].wait(phase);
-    return index * sizeof(Stage);
+    return index * stride * sizeof(Stage);
   }
 
   // Tells each producer in the cluster that this warp has read the stage before the current one.
   __device__ __forceinline__ void release_previous() const {
     const unsigned lane = threadIdx.x % kWarp;
-    barriers.empty[(index ? index : kStages) - 1].arrive(lane, lane < cluster);
+    barriers.empty[(index ? index : count) - 1].arrive(lane, lane < cluster);
   }
 };
 

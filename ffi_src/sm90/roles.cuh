@@ -16,6 +16,10 @@ __device__ __forceinline__ int consumer_index() {
   return __shfl_sync(kWholeWarp, threadIdx.x / kWarpgroup, 0) - 1;
 }
 
+__device__ __forceinline__ int warp_index() {
+  return __shfl_sync(kWholeWarp, threadIdx.x / kWarp, 0);
+}
+
 __device__ __forceinline__ void sync_consumer(int consumer) {
   cutlass::arch::NamedBarrier::sync(kWarpgroup, consumer);
 }

@@ -72,6 +72,11 @@ __device__ __forceinline__ void tma_multicast(const CUtensorMap& map, LoadBarrie
                                          kEvictNormally, to, from.column, from.line, from.entry);
 }
 
+// Into the L2 cache alone.
+__device__ __forceinline__ void tma_prefetch(const CUtensorMap& map, Corner from) {
+  cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&map, from.column, from.line, from.entry);
+}
+
 // `cute::tma_store_wait` tells when `from` may be written again.
 __device__ __forceinline__ void tma_store(const CUtensorMap& map, const void* from, Corner to) {
   cute::SM90_TMA_STORE_3D::copy(&map, from, to.column, to.line, to.entry);

@@ -20,7 +20,7 @@ __device__ __forceinline__ void wgmma(float (&sums)[kCount], Descriptor<kA> a, D
   [&]<int... kIndices>(std::integer_sequence<int, kIndices...>) {
 #pragma unroll
     for (int i = 0; i < kSlices; ++i) {
-      Instruction::fma(a.slice(i), b.slice(i), sums[kIndices]...,
+      Instruction::fma(a.slice(i).bits(), b.slice(i).bits(), sums[kIndices]...,
                        keep || i > 0 ? ScaleOut::One : ScaleOut::Zero);
     }
   }(std::make_integer_sequence<int, kCount>{});
@@ -31,6 +31,12 @@ template <int kCount>
 __device__ __forceinline__ void fence(float (&sums)[kCount]) {
 #pragma unroll
   for (float& sum : sums) cute::warpgroup_fence_operand(sum);
+}
+
+template <int kBoxes, int kCount>
+__device__ __forceinline__ void fence(float (&sums)[kBoxes][kCount]) {
+#pragma unroll
+  for (auto& box : sums) fence(box);
 }
 
 }  // namespace jaxkern::sm90

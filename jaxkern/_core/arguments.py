@@ -28,16 +28,31 @@ def as_float(name: str, value: ArrayLike) -> Array:
     raise TypeError(f"{name} must be real, got dtype {array.dtype}")
 
 
+def as_addend(name: str, value: ArrayLike, shape: tuple[Any, ...], dtype: Any) -> Array:
+    """A bias or a residual for a result of that dtype."""
+    array = as_array(name, value)
+    if array.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, got {array.shape}")
+    for kind in (jnp.inexact, jnp.complexfloating):
+        if jnp.issubdtype(array.dtype, kind) and not jnp.issubdtype(dtype, kind):
+            raise TypeError(f"{name} of dtype {array.dtype} cannot be added to a result of {dtype}")
+    return array
+
+
 def as_flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, got {value!r}")
     return bool(value)
 
 
-def as_count(name: str, value: Any) -> int:
+def as_integer(name: str, value: Any) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise TypeError(f"{name} must be an integer, got {value!r}")
-    if value < 1:
+    return int(value)
+
+
+def as_count(name: str, value: Any) -> int:
+    if as_integer(name, value) < 1:
         raise ValueError(f"{name} must be at least 1, got {value}")
     return int(value)
 

@@ -25,7 +25,7 @@ from jax.interpreters import ad, partial_eval
 from jaxkern._core.custom_call import CustomCall
 from jaxkern._core.explicit_mesh import Weights
 from jaxkern._core.kernel import Kernel
-from jaxkern._core.primitive import Formula
+from jaxkern._core.primitive import Formula, Operation
 
 Mask = tuple[bool, ...]
 
@@ -115,6 +115,23 @@ def nonzero(tangents: Sequence[Any]) -> tuple[Mask, list[Array]]:
     """Which tangents are not symbolic zeros, and those tangents."""
     mask = tuple(type(t) is not ad.Zero and t.dtype != jax.float0 for t in tangents)
     return mask, list(compress(tangents, mask))
+
+
+def unless_zero(tangent: Any) -> Any:
+    return tangent if nonzero([tangent])[1] else None
+
+
+def drop_unused_saves(operation: Operation, parameter: str) -> None:
+    """Its results after the first are there only if that parameter's field `save` is set."""
+
+    def rule(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+        equation = rest[-1]  # the arguments before it vary with the JAX version
+        if any(used) and not any(used[1:]):
+            params = {**equation.params, parameter: replace(equation.params[parameter], save=False)}
+            equation = equation.replace(outvars=equation.outvars[:1], params=params)
+        return [any(used)] * len(equation.invars), equation if any(used) else None
+
+    partial_eval.dce_rules[operation] = rule
 
 
 def _merge(mask: Mask, chosen: Iterable[Any], others: Iterable[Any]) -> list[Any]:

@@ -1,5 +1,6 @@
 """Which dtypes the kernels take, what they compute in, and weak types."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -22,6 +23,13 @@ _MOVABLE = {
 def arithmetic_dtype(dtype: DTypeLike) -> np.dtype:
     """What floats of this type are computed and summed in."""
     return np.dtype(np.float64 if np.dtype(dtype) == np.float64 else np.float32)
+
+
+def bias_dtype(biases: Iterable[Array], weights: Any, result: Any) -> Any:
+    """Kernels take biases in the weights' dtype, or else in the one that they compute in."""
+    if not jnp.issubdtype(result, jnp.floating):
+        return result
+    return weights if all(bias.dtype == weights for bias in biases) else arithmetic_dtype(result)
 
 
 def unless_kernel_float(dtype: DTypeLike) -> str | None:

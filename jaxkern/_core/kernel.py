@@ -4,9 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.interpreters import batching, mlir
 
 from jaxkern._core.custom_call import CustomCall, Uncovered, emit
@@ -47,7 +45,7 @@ class Kernel(Operation):
         """The mapped axis joins the rows, unless each entry needs a weight or a sum of its own."""
         weights = self.weights(**params)
         if weights.sums or any(dims[index] is not None for index in weights.operands):
-            return self._batch_apart(operands, dims, **params)
+            return self.batch_apart(operands, dims, **params)
 
         def with_rows(index: int, operand: Array, dim: int | None) -> Array:
             if index in weights.operands:
@@ -59,25 +57,6 @@ class Kernel(Operation):
             )
 
         return self.bind(*map(with_rows, range(len(dims)), operands, dims), **params)
-
-    def _batch_apart(
-        self,
-        operands: Sequence[Array],
-        dims: Sequence[int | None],
-        *,
-        implementation: str | None,
-        **params: Any,
-    ) -> Sequence[Array]:
-        """The kernel can only run once for each entry, so the formula is likely to be faster."""
-        if implementation is None:
-            return jax.vmap(partial(self.formula, **params), tuple(dims))(*operands)
-
-        def one(entry: dict[int, Array]) -> Sequence[Array]:
-            merged = (entry.get(index, operand) for index, operand in enumerate(operands))
-            return self.bind(*merged, implementation=implementation, **params)
-
-        mapped = [(index, dim) for index, dim in enumerate(dims) if dim is not None]
-        return lax.map(one, {n: jnp.moveaxis(operands[n], dim, 0) for n, dim in mapped})
 
     def lower(
         self, platform: str, ctx: mlir.LoweringRuleContext, operands: Sequence[Any], **params: Any

@@ -6,6 +6,7 @@ from functools import cache, partial
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
@@ -63,6 +64,25 @@ class Operation(Primitive):
     ) -> Sequence[Array]:
         """The results, with the mapped axis first. At least one operand is mapped."""
         raise NotImplementedError
+
+    def batch_apart(
+        self,
+        operands: Sequence[Array],
+        dims: Sequence[int | None],
+        *,
+        implementation: Implementation,
+        **params: Any,
+    ) -> Sequence[Array]:
+        """Runs the kernel once for each entry. Given the choice, the formula is likely faster."""
+        if implementation is None:
+            return jax.vmap(partial(self.formula, **params), tuple(dims))(*operands)
+
+        def one(entry: dict[int, Array]) -> Sequence[Array]:
+            merged = (entry.get(index, operand) for index, operand in enumerate(operands))
+            return self.bind(*merged, implementation=implementation, **params)
+
+        mapped = [(index, dim) for index, dim in enumerate(dims) if dim is not None]
+        return lax.map(one, {n: jnp.moveaxis(operands[n], dim, 0) for n, dim in mapped})
 
     def lower(
         self, platform: str, ctx: mlir.LoweringRuleContext, operands: Sequence[Any], **params: Any

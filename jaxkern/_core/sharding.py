@@ -1,5 +1,6 @@
 """The explicit shardings of operands, and the types of results."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,15 @@ Spec = list[Any]  # for each axis, the explicit mesh axes that shard it, or None
 def spec_of(aval: ShapedArray) -> Spec:
     spec = list(aval.sharding.spec.partitions)
     return spec + [None] * (aval.ndim - len(spec))
+
+
+def spec_like(aval: ShapedArray, shape: Sequence[Any]) -> Spec:
+    """`aval`'s, on those axes of another shape that split evenly too."""
+
+    def splits(size: Any, axes: Any) -> bool:
+        return size % math.prod(aval.sharding.mesh.shape[a] for a in jax.tree.leaves(axes)) == 0
+
+    return [axes if splits(n, axes) else None for n, axes in zip(shape, spec_of(aval), strict=True)]
 
 
 def joint_spec(avals: Sequence[ShapedArray], whole: int | None = None) -> Spec:
@@ -46,7 +56,7 @@ def result_type(
     )
 
 
-def with_result_type(f: Callable[..., Array], result: ShapedArray, *operands: Any) -> Array:
+def with_result_type(f: Callable[..., Any], result: ShapedArray, *operands: Any) -> Any:
     """Calls `f`, whose own rules for explicit sharding might refuse these operands."""
     avals = result, *map(jax.typeof, jax.tree.leaves(operands))
     if not any(any(spec_of(aval)) for aval in avals):
@@ -54,3 +64,17 @@ def with_result_type(f: Callable[..., Array], result: ShapedArray, *operands: An
     with jax.sharding.use_abstract_mesh(result.sharding.mesh):
         axes = result.sharding.mesh.explicit_axes
         return jax.sharding.auto_axes(f, axes=axes, out_sharding=result.sharding.spec)(*operands)
+
+
+def gathered(x: Array, axis: int) -> Array:
+    """`x` with that axis whole on every device, on an Explicit or an Auto mesh."""
+    aval = jax.typeof(x)
+    sharding, spec = aval.sharding, spec_of(aval)
+    if spec[axis]:
+        spec[axis] = None
+        x = jax.reshard(x, sharding.update(spec=sharding.spec.update(partitions=spec)))
+    if any(sharding.mesh.shape[name] > 1 for name in sharding.mesh.auto_axes):
+        spec = [jax.P.UNCONSTRAINED] * x.ndim
+        spec[axis] = None
+        x = jax.lax.with_sharding_constraint(x, sharding.update(spec=jax.P(*spec)))
+    return x

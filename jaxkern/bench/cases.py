@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import product
+from itertools import islice, product
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 import jaxkern
 from jaxkern._core.primitive import Implementation
-from jaxkern.bench import layers, products, vocoder
+from jaxkern.bench import convolutions, layers, products, vocoder
 from jaxkern.bench.case import TRAINING, Case, Input, Mode
 
 DTYPES = (jnp.float32, jnp.bfloat16)
@@ -253,6 +253,12 @@ SUITES = {
     "matmul_sigmoid": _products(products.sigmoid, jnp.bfloat16, products.sigmoid_table),
     "linear_glu": _products(products.gated, jnp.bfloat16, products.gated_table),
     "matmul_shared": _products(products.shared, jnp.float32, products.shared_table),
+    "conv1d": Suite(
+        convolutions.quick, convolutions.table, lambda: map(convolutions.quick, TRAINING)
+    ),
+    "conv_layers": Suite(
+        None, convolutions.layers_table, lambda: islice(convolutions.layers_table(), 1)
+    ),
     "layers": Suite(None, layers.table, lambda: layers.table()[:1]),
     "misaligned": Suite(None, partial(_misaligned_table, 20000), partial(_misaligned_table, 1000)),
     "scaling": Suite(None, partial(_scaling_table, 16), partial(_scaling_table, 2)),

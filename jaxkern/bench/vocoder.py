@@ -120,10 +120,11 @@ def profile(dtype: DTypeLike) -> list[dict[str, float]]:
 
 
 def _kind(kernel: str) -> str:
-    if "jaxkern" in kernel:
-        return "activation"
-    is_cudnn = any(word in kernel for word in ("conv", "gemm", "xmma", "cutlass", "grad"))
-    return "convolution" if is_cudnn and "fusion" not in kernel else "other"
+    if "fusion" in kernel:
+        return "other"
+    if any(word in kernel for word in ("conv", "gemm", "xmma", "cutlass", "grad")):
+        return "convolution"
+    return "activation" if "jaxkern" in kernel else "other"
 
 
 if __name__ == "__main__":

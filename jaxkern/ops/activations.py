@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxkern._core.arguments import check_choice
-from jaxkern._core.dtypes import weak_like
+from jaxkern._core.dtypes import arithmetic_dtype, weak_like
 
 Activation = Callable[[Array], Array]
 
@@ -40,6 +40,13 @@ ACTIVATIONS = {
     name: f if name in ("sigmoid", "relu") else _with_finite_slope(f)
     for name, f in JAX_ACTIVATIONS.items()
 }
+
+
+def activate(z: Array, activation: str | None) -> Array:
+    """Computes in float32 or wider, and rounds to z's dtype."""
+    if activation is None:
+        return z
+    return ACTIVATIONS[activation](z.astype(arithmetic_dtype(z.dtype))).astype(z.dtype)
 
 
 def check_activation(name: str) -> None:

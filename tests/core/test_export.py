@@ -42,7 +42,7 @@ def sample(row, rng, batch, time):
 
 def assert_is_the_formula(exported, row, arrays):
     formula = partial(row.function, implementation="xla")
-    assert_close(*(value_and_gradients(f, row)(*arrays) for f in (exported.call, formula)))
+    row.assert_close(*(value_and_gradients(f, row)(*arrays) for f in (exported.call, formula)))
 
 
 @rows
@@ -112,7 +112,7 @@ def test_a_stored_export_still_runs(every_kernel, path):
     with jax.default_device(jax.devices(platform)[0]):
         results = exported.call(operands)
     for row in stored_rows:
-        assert_close(results[row.name], jax.jit(every_pass(row, "xla"))(*operands[row.name]))
+        row.assert_close(results[row.name], jax.jit(every_pass(row, "xla"))(*operands[row.name]))
 
 
 @pytest.mark.parametrize("platform", ["cpu", pytest.param("cuda", marks=needs_cuda_build)])

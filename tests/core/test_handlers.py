@@ -84,10 +84,16 @@ def valid_calls():
     }
 
 
-PRODUCTS = {"matmul", "matmul_shared", "biased_activation_cotangent"}
+GPU_ONLY = {
+    "matmul",
+    "matmul_shared",
+    "biased_activation_cotangent",
+    "conv1d",
+    "conv1d_weight_gradient",
+}
 
 
-@pytest.fixture(params=sorted(LIBRARIES[PLATFORM].kernels | PRODUCTS))
+@pytest.fixture(params=sorted(LIBRARIES[PLATFORM].kernels | GPU_ONLY))
 def call(request):
     return valid_calls()[request.param][0]
 
@@ -112,11 +118,12 @@ def test_the_unchanged_call_runs(call):
 
 
 WORKSPACE = {("results", -1)}
-ANY_SHAPE = dict.fromkeys(["matmul", "scatter_add", "biased_activation_cotangent"], WORKSPACE)
+CAN_DO_WITHOUT = ["matmul", "scatter_add", "conv1d_weight_gradient"]
+ANY_SHAPE = dict.fromkeys([*CAN_DO_WITHOUT, "biased_activation_cotangent"], WORKSPACE)
 
 
 def test_a_buffer_too_few_or_too_many(call):
-    optional = WORKSPACE if call.kernel in ("matmul", "scatter_add") else set()
+    optional = WORKSPACE if call.kernel in CAN_DO_WITHOUT else set()
     assert accepted(with_each_buffer(call, lambda _: [])) <= optional
     assert replace(call, operands=call.operands * 2).error()
     assert replace(call, results=call.results * 3).error()

@@ -158,7 +158,7 @@ def test_reduced_weights_keep_the_kernel_in_shard_map(row, subject):
     with jax.set_mesh(mesh):
         f = jax.jit(build(partial(row.function, implementation=implementation)))
         assert kernels_in(f.lower(*arrays)) >= kernels
-        assert_close(f(*arrays), expected)
+        row.assert_close(f(*arrays), expected)
 
 
 @needs_cuda_build
@@ -175,7 +175,7 @@ def test_one_export_for_several_platforms(row, subject):
     for platform in {"cpu", PLATFORM}:
         arrays = jax.device_put(subject.arrays, jax.devices(platform)[0])
         compiled = jax.jit(build(exported.call)).lower(*arrays).compile()
-        assert_close(compiled(*arrays), expected)
+        row.assert_close(compiled(*arrays), expected)
         direct = jax.jit(build(row.function)).lower(*arrays).compile()
         assert kernels_in(compiled) == kernels_in(direct)
 
@@ -261,7 +261,7 @@ def test_linear_transpose(row, subject, dtype):
     ours = partial(row.function, implementation=row.implementation_on(PLATFORM))
     for linear in PLAIN[row.name][1]:
         actual = transposed(ours if dtype == "float32" else row.function, linear)
-        check = assert_close if dtype == "float32" else assert_same_bits
+        check = row.assert_close if dtype == "float32" else assert_same_bits
         check(actual, transposed(plain(row), linear))
 
 
@@ -277,7 +277,7 @@ def test_checkify_sees_inside_the_formula(row, subject):
     checked = checkify.checkify(partial(row.function, implementation="xla"), checkify.float_checks)
     error, result = jax.jit(checked)(*subject.arrays)
     assert error.get() is None
-    assert_close(result, plain(row)(*subject.arrays))
+    row.assert_close(result, plain(row)(*subject.arrays))
 
 
 @rows(lambda row: row.name in ("snake", "geglu", "add", "stack", "gather", "linear_glu"))

@@ -60,7 +60,7 @@ def test_a_mode_changes_no_result(subject, mode):
     arrays = jax.device_put(subject.arrays)
     with MODES[mode]():
         results = jax.jit(all_passes(subject))(*arrays)
-    assert_close(results, expected)
+    subject.row.assert_close(results, expected)
     assert {result.dtype.name for result in jax.tree.leaves(results)} == {"float32"}
 
 

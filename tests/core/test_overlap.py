@@ -81,7 +81,7 @@ def test_every_op_writes_over_its_own_operand(row, rng):
     buffer, others = normal(rng, 1024), [operand.sample(rng) for operand in row.operands[1:]]
     expected = jax.jit(over_its_first_operand(row, "xla"))(buffer, *others)
     ours = over_its_first_operand(row, row.implementation_on(PLATFORM))
-    assert_close(jax.jit(ours, donate_argnums=0)(jnp.array(buffer), *others), expected)
+    row.assert_close(jax.jit(ours, donate_argnums=0)(jnp.array(buffer), *others), expected)
 
 
 def barred(text):

@@ -16,7 +16,6 @@ from op_table import ROWS
 from subject import Subject, batch_mesh, shard, with_value
 from support import (
     PLATFORM,
-    assert_close,
     assert_same_bits,
     jit_reference,
     kernels_in,
@@ -48,8 +47,8 @@ def test_eager(row, subject):
         subject.close_over(partial(row.function, implementation=i), subject.arrays)
         for i in (None, "xla")
     )
-    assert_close(ours(subject.floats), jit_reference(formula)(subject.floats))
-    assert_close(
+    row.assert_close(ours(subject.floats), jit_reference(formula)(subject.floats))
+    row.assert_close(
         jax.grad(subject.loss(ours))(subject.floats),
         jit_reference(jax.grad(subject.loss(formula)))(subject.floats),
     )
@@ -206,7 +205,7 @@ def test_an_unknown_implementation_is_refused(row, subject):
 
 def assert_unsharded_result(subject, build, compiled, arrays):
     unsharded = jit_reference(build(partial(subject.row.function, implementation="xla")))
-    assert_close(compiled(*arrays), unsharded(*subject.arrays))
+    subject.row.assert_close(compiled(*arrays), unsharded(*subject.arrays))
     assert not re.search("all-gather|all-to-all|collective-permute", compiled.as_text())
 
 
@@ -229,7 +228,7 @@ def test_only_the_first_operand_is_sharded(kind, row, subject):
     expected = jit_reference(build(partial(row.function, implementation="xla")))(*subject.arrays)
     with jax.set_mesh(mesh):
         first = jax.device_put(subject.arrays[0], jax.P("batch"))
-        assert_close(jax.jit(build(row.function))(first, *subject.arrays[1:]), expected)
+        row.assert_close(jax.jit(build(row.function))(first, *subject.arrays[1:]), expected)
 
 
 @pytest.mark.parametrize("check_vma", [True, False])
@@ -267,7 +266,7 @@ def run_in_cuda_graphs(name):
     for _ in range(4):
         arrays = jax.device_put([operand.sample(rng) for operand in row.operands])
         alive.append((arrays, graph(*arrays)))
-        assert_close(alive[-1][1], formula(*arrays))
+        row.assert_close(alive[-1][1], formula(*arrays))
 
 
 @pytest.mark.gpu

@@ -1,5 +1,6 @@
-// What becomes of a kernel's float32 sums: the bias, the saved pre-activation, the activation and
-// the gate. Every kernel that sums runs `Epilogue::finish`, and says only where its values lie.
+// What becomes of a kernel's float32 sums: the bias, the saved pre-activation, the activation, the
+// gate and the residual. Every kernel that sums runs `Epilogue::finish`, and says only where its
+// values lie.
 #pragma once
 
 #include "jaxkern/matrix.h"
@@ -8,13 +9,14 @@
 
 namespace jaxkern {
 
-// For each side, z = sums + bias. Then y is the nonlinearity of those. Below, T is the dtype of the
-// kernel's operands.
+// For each side, z = sums + bias. Then y is the nonlinearity of those, plus the residual. Below, T
+// is the dtype of the kernel's operands.
 struct Epilogue {
   int64_t batch, m, n;  // the shape of y, and of each z
   Nonlinearity nonlinearity;
   bool float_result, float_bias;  // whether y and z, or the biases, are float32 rather than T
   Matrix y, bias[2], z[2];        // null if there is no bias, or for a result that is not wanted
+  Matrix residual;                // like y, or null
 
   JAXKERN_INLINE bool gated() const { return nonlinearity.gated; }
   JAXKERN_INLINE int sides() const {
@@ -26,6 +28,7 @@ struct Epilogue {
   //   for_each(side, f)    calls f(i, z) for each element of that side
   //   for_each_value(f)    the same for side 0 of a gated unit
   //   save(side, values)   writes z
+  //   add_residual(values) adds that, if there is one
   //   store(values)        writes y
   JAXKERN_CALLS_ANY
   template <int kCount, class Fragment>
@@ -45,6 +48,7 @@ struct Epilogue {
     if (gated()) {
       fragment.for_each_value([&](int i, float x) { values[i] *= nonlinearity.value(x).value; });
     }
+    fragment.add_residual(values);
     fragment.store(values);
   }
 };
@@ -79,6 +83,11 @@ class FourColumns {
   JAXKERN_INLINE void save(int side, const float (&values)[4]) const {
     write(epilogue_.z[side], values);
   }
+
+  JAXKERN_INLINE void add_residual(float (&values)[4]) const {
+    add(values, epilogue_.residual, row_, epilogue_.float_result);
+  }
+
   JAXKERN_INLINE void store(const float (&values)[4]) const { write(epilogue_.y, values); }
 
  private:
@@ -90,17 +99,21 @@ class FourColumns {
         count_(clamp(epilogue.n - column, 0, 4)) {}
 
   JAXKERN_INLINE Floats biased(int side, Floats sums) const {
-    const Matrix& bias = epilogue_.bias[side];
-    if (!bias.data) return sums;
-    const auto add = [&](const auto* from) {
+    add(sums.element, epilogue_.bias[side], 0, epilogue_.float_bias);
+    return sums;
+  }
+
+  JAXKERN_INLINE void add(float (&values)[4], const Matrix& matrix, int64_t row,
+                          bool is_float) const {
+    if (!matrix.data) return;
+    const auto add_from = [&](const auto* from) {
       JAXKERN_UNROLL
       for (int i = 0; i < 4; ++i) {
-        if (i < count_) sums[i] += float(from[i]);
+        if (i < count_) values[i] += float(from[i]);
       }
     };
-    epilogue_.float_bias ? add(bias.at<float>(entry_, 0, column_))
-                         : add(bias.at<T>(entry_, 0, column_));
-    return sums;
+    is_float ? add_from(matrix.at<float>(entry_, row, column_))
+             : add_from(matrix.at<T>(entry_, row, column_));
   }
 
   JAXKERN_INLINE void write(const Matrix& matrix, const float (&values)[4]) const {

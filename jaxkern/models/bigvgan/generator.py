@@ -14,8 +14,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxkern._core.arguments import as_float, as_integers
 from jaxkern._core.dtypes import arithmetic_dtype
 from jaxkern._core.primitive import Implementation
-from jaxkern.models.bigvgan.config import Activation, Architecture, Config
-from jaxkern.models.bigvgan.convolution import convolve
+from jaxkern.models.bigvgan.config import Activation, Architecture, Config, Convolution
+from jaxkern.ops.conv import conv1d, conv_transpose1d
 from jaxkern.ops.snake import anti_alias_snake
 from jaxkern.ops.snake.resampling import is_before
 
@@ -45,7 +45,7 @@ class Generator:
         Args:
             mel: Log-mel frames, as `mel_spectrogram` makes them.
             lengths: `[B]` counts of frames. Each clip gives what it would alone, then zeros.
-            implementation: That of the activations.
+            implementation: That of the activations. "xla" applies to the convolutions too.
         """
         model = Architecture(self.config)
         params = {name: jnp.asarray(value) for name, value in self.params.items()}
@@ -72,9 +72,21 @@ class Generator:
                 implementation=implementation,
             )
 
-        x = convolve(model.first, params, masked(x))
+        def convolve(x: Array, layer: Convolution, residual: Array | None = None) -> Array:
+            weight = params[f"{layer.name}.weight"]
+            options: dict[str, Any] = {
+                "bias": params[f"{layer.name}.bias"] if layer.has_bias else None,
+                # Only Hopper has kernels for these, and a generator takes "ffi" everywhere.
+                "implementation": "xla" if implementation == "xla" else None,
+            }
+            if not layer.rate:
+                return conv1d(x, weight.T, residual=residual, dilation=layer.dilation, **options)
+            kernel, padding = weight.transpose(2, 0, 1), (layer.width - layer.rate) // 2
+            return conv_transpose1d(x, kernel, stride=layer.rate, padding=padding, **options)
+
+        x = convolve(masked(x), model.first)
         for up, blocks in model.stages:
-            x = convolve(up, params, masked(x))
+            x = convolve(masked(x), up)
             if counts is not None and up.rate:
                 counts = jnp.where(counts > 0, counts * up.rate + up.extra_steps, 0)
             outputs = []
@@ -83,10 +95,10 @@ class Generator:
                 for branch in block:
                     residuals = [None] * (len(branch) - 1) + [y]
                     for (activation, layer), residual in zip(branch, residuals, strict=True):
-                        y = convolve(layer, params, activate(y, activation), residual)
+                        y = convolve(activate(y, activation), layer, residual)
                 outputs.append(y)
             x = sum(outputs[1:], outputs[0]) / len(outputs)
-        x = masked(convolve(model.last, params, activate(x, model.last_activation)))[..., 0]
+        x = masked(convolve(activate(x, model.last_activation), model.last))[..., 0]
         return jnp.tanh(x) if model.ends_in_tanh else x.clip(-1, 1)
 
     def __repr__(self) -> str:

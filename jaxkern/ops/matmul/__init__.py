@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxkern._core.arguments import as_array, as_flag
+from jaxkern._core.arguments import as_addend, as_array, as_flag
 from jaxkern._core.dispatch import jitted, operand
-from jaxkern._core.dtypes import KERNEL_FLOATS, arithmetic_dtype
+from jaxkern._core.dtypes import KERNEL_FLOATS, bias_dtype
+from jaxkern._core.precision import resolve_precision, unless_plain_precision
 from jaxkern._core.primitive import Implementation
 from jaxkern._core.sharding import mesh_of, spec_of
 from jaxkern.ops.activations import check_activation, weak_after
@@ -168,8 +169,7 @@ def _multiply(
     dtype = jnp.result_type(a, *weights)
     a, *weights = (array.astype(dtype) for array in (a, *weights))
 
-    # Resolved now, so that the derivatives get it too, wherever they are traced.
-    precision = precision or jax.default_matmul_precision.value or "default"
+    precision = resolve_precision(precision)
     plain = partial(
         jnp.matmul, precision=precision, preferred_element_type=preferred, out_sharding=out_sharding
     )
@@ -235,26 +235,16 @@ def _check_shapes(a_name: str, a: Array, b_name: str, weights: Sequence[Array], 
 
 
 def _check_biases(named: dict[str, ArrayLike | None], b: Array, result_dtype: Any) -> list[Array]:
-    """No biases, or one for each weight, all in the weights' dtype or all in float32 or wider."""
-    given = {name: as_array(name, bias) for name, bias in named.items() if bias is not None}
+    """No biases, or one for each weight, all of one dtype."""
     shape = b.shape[-1:] if b.ndim > 1 else (1,)
-    for name, bias in given.items():
-        if bias.shape != shape:
-            raise ValueError(
-                f"{name} must have shape {shape}, one for each column; got {bias.shape}"
-            )
-        for kind in (jnp.inexact, jnp.complexfloating):
-            if jnp.issubdtype(bias.dtype, kind) and not jnp.issubdtype(result_dtype, kind):
-                raise TypeError(
-                    f"{name} of dtype {bias.dtype} cannot be added to a result of {result_dtype}"
-                )
+    given = {
+        name: as_addend(name, bias, shape, result_dtype)
+        for name, bias in named.items()
+        if bias is not None
+    }
     if not given:
         return []
-    dtype = result_dtype
-    if jnp.issubdtype(dtype, jnp.floating):
-        dtype = (
-            b.dtype if all(v.dtype == b.dtype for v in given.values()) else arithmetic_dtype(dtype)
-        )
+    dtype = bias_dtype(given.values(), b.dtype, result_dtype)
     some = next(iter(given.values()))
     return [
         given[name].astype(dtype) if name in given else jnp.zeros_like(some, dtype)
@@ -273,9 +263,6 @@ def _drop_broadcast_axes(array: Array, batch: tuple[int, ...], labels: str) -> t
 def _uncovered(product: Product, dtype: Any) -> str | None:
     if dtype not in KERNEL_FLOATS or product.dtype not in (dtype, jnp.float32):
         return f"{dtype} operands with a {product.dtype} result"
-    precision = product.precision
-    if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset) or (
-        isinstance(precision, str) and precision in lax.DotAlgorithmPreset.__members__
-    ):
-        return f"the algorithm {precision}"
+    if algorithm := unless_plain_precision(product.precision):
+        return algorithm
     return "an unreduced result" if product.sharding and product.sharding.spec.unreduced else None

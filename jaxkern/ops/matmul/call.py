@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jaxkern._core.custom_call import call_target
 from jaxkern._core.manifest import Target
+from jaxkern._core.precision import is_highest
 from jaxkern.ops.matmul.product import Product
 
 ALIGNMENT = 8  # TMA needs lines of 16-bit elements to start on multiples of 16 bytes
@@ -74,7 +75,7 @@ def call_kernel(*operands: Array, target: Target, product: Product, sm90: bool) 
     shapes = [(size(batch), size(m) + more_m, count * (columns + more_n)) for count in parts]
     types = [jax.ShapeDtypeStruct(shape, product.dtype) for shape in shapes]
     if sm90:
-        floats = _copies(a, weights, a_transposed, b_transposed, product.is_highest)
+        floats = _copies(a, weights, a_transposed, b_transposed, is_highest(product.precision))
         floats += _partial_sums(product.sides * halves * math.prod(shapes[0]), size(k))
         types.append(jax.ShapeDtypeStruct((floats,), jnp.float32))
     results = call_target(
@@ -88,7 +89,7 @@ def call_kernel(*operands: Array, target: Target, product: Product, sm90: bool) 
         bias=_bias_attribute(biases),
         activation=product.activation or "none",
         gate=product.gate,
-        highest_precision=product.is_highest,
+        highest_precision=is_highest(product.precision),
         save=product.save,
     )
     leading = [sizes[label] for label in product.out[:-1]]
@@ -99,14 +100,14 @@ def call_kernel(*operands: Array, target: Target, product: Product, sm90: bool) 
 
 
 def _copies(
-    a: Array, weights: Sequence[Array], a_transposed: bool, b_transposed: bool, is_highest: bool
+    a: Array, weights: Sequence[Array], a_transposed: bool, b_transposed: bool, highest: bool
 ) -> Any:
     """Room for the float32 operands that tensor cores cannot read in place; see sm90/copies.h."""
     floats = 0
     for array, k_last in [(a, not a_transposed), *((w, b_transposed) for w in weights)]:
         entries, rows, k = array.shape if k_last else array.mT.shape
-        if array.dtype == jnp.float32 and (is_highest or not k_last):
-            floats += entries * rows * (k + -k % TF32_LINE) * (2 if is_highest else 1)
+        if array.dtype == jnp.float32 and (highest or not k_last):
+            floats += entries * rows * (k + -k % TF32_LINE) * (2 if highest else 1)
     return floats
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax.core import ShapedArray
 
+from jaxkern._core.precision import is_highest
 from jaxkern.ops.matmul.product import Product
 
 LARGE = 4096
@@ -22,7 +23,7 @@ def kernel_pays(product: Product, operands: Sequence[ShapedArray]) -> bool:
     a, b, out = product.a, product.b, product.out
     m, k, n = size(a, out, b), size(a, b, out), product.sides * size(b, out, a)
     if operands[0].dtype == jnp.float32:  # the kernel starts by copying operands
-        if product.is_highest:
+        if is_highest(product.precision):
             return min(m, k, n) >= 256 and m * k * n >= 2**28
         return not product.is_bare and m >= max(k, 256)
     if product.is_bare:  # cuBLAS has more tiles to fit an odd shape with

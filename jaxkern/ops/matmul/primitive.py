@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import ShapedArray
-from jax.interpreters import ad, batching, mlir, partial_eval
+from jax.interpreters import ad, batching, mlir
 
 from jaxkern._core.broadcasting import broadcast_to, with_size
 from jaxkern._core.custom_call import Uncovered
-from jaxkern._core.derivatives import nonzero
+from jaxkern._core.derivatives import drop_unused_saves, unless_zero
 from jaxkern._core.explicit_mesh import explicit_mesh, lower_per_shard
 from jaxkern._core.library import LIBRARIES
 from jaxkern._core.origins import before_swapping
@@ -44,7 +44,7 @@ class _ProductKernel(Operation):
         super().__init__(name, formula=formula, results=_results)
         ad.primitive_jvps[self] = self._jvp
         ad.primitive_transposes[self] = self._transpose
-        partial_eval.dce_rules[self] = self._drop_unused_saves
+        drop_unused_saves(self, "product")
         checkpoint_as(self, _as_dot_general)
 
     def batch(
@@ -91,7 +91,7 @@ class _ProductKernel(Operation):
         bind = partial(self.bind, implementation=implementation)
         y, *zs = bind(*primals, product=replace(product, save=product.activation is not None))
         a, weights, _ = product.split(primals)
-        da, d_weights, d_biases = product.split([t if nonzero([t])[1] else None for t in tangents])
+        da, d_weights, d_biases = product.split(list(map(unless_zero, tangents)))
 
         def z_tangent(side: int, d_bias: Array | None) -> Array:
             z, pairs = (zs or [y])[side], [(da, weights[side]), (a, d_weights[side])]
@@ -141,14 +141,6 @@ class _ProductKernel(Operation):
         )
         (result,) = self.bind(left, right, product=transposed, **params)
         return [result, None] if of_a else [None, result]
-
-    @staticmethod
-    def _drop_unused_saves(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
-        equation = rest[-1]  # the arguments before it vary with the JAX version
-        if any(used) and not any(used[1:]):
-            params = {**equation.params, "product": replace(equation.params["product"], save=False)}
-            equation = equation.replace(outvars=equation.outvars[:1], params=params)
-        return [any(used)] * len(equation.invars), equation if any(used) else None
 
     def lower(
         self, platform: str, ctx: mlir.LoweringRuleContext, operands: Sequence[Any], **params: Any

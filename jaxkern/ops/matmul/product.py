@@ -6,12 +6,12 @@ from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.core import ShapedArray
 
 from jaxkern._core.dtypes import arithmetic_dtype
 from jaxkern._core.primitive import Implementation
-from jaxkern.ops.activations import ACTIVATIONS
+from jaxkern.ops import activations
 from jaxkern.ops.glu import glu
 
 Gate = Literal["none", "first", "second", "separate"]
@@ -54,12 +54,6 @@ class Product:
         return self.bias is None and self.activation is None
 
     @property
-    def is_highest(self) -> bool:
-        """Whether either operand asks for all the precision of float32."""
-        each = self.precision if isinstance(self.precision, tuple | list) else [self.precision]
-        return lax.Precision.HIGHEST in map(lax.Precision, each)
-
-    @property
     def sides(self) -> int:
         return 2 if self.gate == "separate" else 1
 
@@ -88,11 +82,8 @@ def activate(
     zs: Sequence[Array], activation: str | None, gate: Gate, implementation: Implementation = "xla"
 ) -> Array:
     """y from the pre-activations, in their dtype."""
-    if activation is None:
-        return zs[0]
-    if gate == "none":
-        wide = zs[0].astype(arithmetic_dtype(zs[0].dtype))
-        return ACTIVATIONS[activation](wide).astype(zs[0].dtype)
+    if activation is None or gate == "none":
+        return activations.activate(zs[0], activation)
     return glu(
         zs[0],
         gate=zs[1] if gate == "separate" else None,

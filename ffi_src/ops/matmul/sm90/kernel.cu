@@ -70,10 +70,10 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
     __syncwarp();
   } else {
     Registers::take_as_consumer();
-    TileEpilogue<T, Tile::kBoxesAcross, Tile::kStagings> epilogue(
+    TileEpilogue<T, Tile::kColumns, Tile::kStagings> epilogue(
         p.out, p.results, shared.staging[threadIdx.x / kWarp - kWarpgroupWarps],
         shared.biases[consumer], consumer);
-    float sums[Tile::kColumns / 2];
+    float sums[1][Tile::kColumns / 2];
     constexpr int kStride = Tile::kPingPong ? 2 : 1;
     for (int index = first + consumer % kStride * clusters; index < p.schedule.count();
          index += kStride * clusters) {
@@ -82,7 +82,7 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
         ring.skip(p.steps);
         PingPong::wait(consumer);
       }
-      multiply_any_order<T, Tile>(p, sums, consumer % Tile::kBoxesDown, ring, [&] {
+      multiply_any_order<T, Tile>(p, sums[0], consumer % Tile::kBoxesDown, ring, [&] {
         if (Tile::kPingPong && index + clusters < p.schedule.count()) PingPong::hand_over(consumer);
       });
       epilogue.finish(sums);

@@ -1,0 +1,88 @@
+// The convolutions' definitions, for a few elements of the result at a time.
+#pragma once
+
+#include "ops/conv/conv.h"
+
+namespace jaxkern {
+
+// The step of x that a tap joins to step t of y, or -1 if that is padding.
+JAXKERN_INLINE int64_t source_step(const Convolution& c, int64_t t, int64_t tap) {
+  const Window& w = c.window;
+  const int64_t at = t * w.stride + tap * w.dilation - w.before;
+  return at >= 0 && at % w.upsampling == 0 && at / w.upsampling < c.x_steps ? at / w.upsampling
+                                                                            : -1;
+}
+
+// Four outputs of one step.
+template <class T>
+struct DirectConv {
+  ConvArgs args;
+
+  JAXKERN_INLINE int64_t count() const { return args.batch * args.y_steps * quads(); }
+  JAXKERN_INLINE int64_t quads() const { return (args.outputs + 3) / 4; }
+
+  JAXKERN_INLINE void operator()(int64_t index) const {
+    const int64_t line = index / quads(), first = index % quads() * 4;
+    const int64_t entry = line / args.y_steps, t = line % args.y_steps;
+    Vector<float, 4> sums{};
+    for (int64_t tap = 0; tap < args.window.taps; ++tap) {
+      const int64_t u = source_step(args, t, tap), k = args.window.stored(tap);
+      for (int64_t i = 0; u >= 0 && i < args.inputs; ++i) {
+        const float x = float(*args.x.at<T>(entry, u, i));
+        JAXKERN_UNROLL
+        for (int j = 0; j < 4; ++j) {
+          if (const int64_t o = first + j; o < args.outputs) {
+            sums[j] +=
+                x * float(*args.weights.at<T>(k, args.transposed ? o : i, args.transposed ? i : o));
+          }
+        }
+      }
+    }
+    FourColumns<T>::finish(args.out, entry, t, first, sums, {});
+  }
+};
+
+// One weight, or after those one sum for the bias.
+template <class T>
+struct DirectWeightGradient {
+  WeightGradientArgs args;
+
+  JAXKERN_INLINE int64_t count() const {
+    return (weight_rows() + (args.bias ? args.window.upsampling : 0)) * args.outputs;
+  }
+  JAXKERN_INLINE int64_t weight_rows() const { return args.window.taps * args.inputs; }
+
+  JAXKERN_INLINE void operator()(int64_t index) const {
+    const int64_t row = index / args.outputs, o = index % args.outputs;
+    if (const int64_t phase = row - weight_rows(); phase >= 0) {
+      args.bias[phase * args.outputs + o] = sum(o, [&](int64_t, int64_t t, float g) {
+        return t % args.window.upsampling == phase ? g : 0;
+      });
+      return;
+    }
+    const int64_t tap = row / args.inputs, i = row % args.inputs, k = args.window.stored(tap);
+    const float total = sum(o, [&](int64_t entry, int64_t t, float g) {
+      const int64_t u = source_step(args, t, tap);
+      return u < 0 ? 0 : g * float(*args.x.at<T>(entry, u, i));
+    });
+    if (args.float_result) {
+      *args.weights.at<float>(k, i, o) = total;
+    } else {
+      *args.weights.at<T>(k, i, o) = T(total);
+    }
+  }
+
+  // In double precision, since one thread adds every step in turn.
+  template <class F>
+  JAXKERN_INLINE float sum(int64_t output, F term) const {
+    double total = 0;
+    for (int64_t entry = 0; entry < args.batch; ++entry) {
+      for (int64_t t = 0; t < args.y_steps; ++t) {
+        total += term(entry, t, float(*args.y_cotangent.at<T>(entry, t, output)));
+      }
+    }
+    return total;
+  }
+};
+
+}  // namespace jaxkern

@@ -1,0 +1,101 @@
+#include "ops/conv/sm90/forward_plan.h"
+
+#include <limits>
+
+namespace jaxkern::sm90 {
+namespace {
+
+// More would leave too few stages. Taps that reach further load the signal again.
+constexpr int kMostHalo = 128;
+constexpr int kMostBoxLines = 256;  // TMA's limit
+
+int element_bytes(const ConvArgs& args) { return args.dtype == DType::kFloat32 ? 4 : 2; }
+
+// The pieces of the inputs that each fill a line.
+int64_t count_chunks(const ConvArgs& args) {
+  return ceil_div(args.inputs * element_bytes(args), kLineBytes);
+}
+
+// Gives what is left of shared memory to the ring that looks fewer taps ahead. The signal comes
+// from further away, so it needs more.
+void deepen_rings(ForwardPlan& plan) {
+  const auto has_room = [&](const RingShape& ring, int most) {
+    return ring.stages < most && plan.shared_bytes() + ring.stage_bytes <= kSharedBytes;
+  };
+  while (true) {
+    const bool signal = has_room(plan.signal, kMostSignalStages);
+    const bool weights = !plan.resident && has_room(plan.weights, kMostWeightStages);
+    if (!signal && !weights) return;
+    const bool signal_lags =
+        (plan.signal.stages - 1) * plan.taps.group_size < 2 * (plan.weights.stages - 1);
+    ++(signal && (signal_lags || !weights) ? plan.signal : plan.weights).stages;
+  }
+}
+
+// In cycles.
+double estimate_time(const ConvArgs& args, const ForwardPlan& plan, int multiprocessors) {
+  const TileShape tile = kForwardTiles[plan.tile];
+  const Taps& taps = plan.taps;
+  const int64_t tiles = args.batch * taps.y_phases * ceil_div(args.outputs, tile.columns) *
+                        ceil_div(args.y_steps / taps.y_phases, tile.rows());
+  const double waves = ceil_div(tiles, multiprocessors);
+  const double count = ceil_div(taps.count, taps.y_phases);
+  const double slices = ceil_div(args.inputs * element_bytes(args), kSliceBytes);
+  const double multiplying = count * slices * tile.slice_cycles();
+  const double lines =
+      taps.groups * (tile.rows() + taps.halo()) + !plan.resident * count * tile.columns;
+  const double loading = lines * slices * kSliceBytes / 32;
+  const double epilogue = 350.0 * tile.boxes * ceil_div(tile.columns, kBox);
+  return waves * (std::max(multiplying, loading) + epilogue);
+}
+
+}  // namespace
+
+int ForwardPlan::shared_bytes() const {
+  return kHeaderBytes + signal.bytes() + weights.bytes() + kConsumers * stagings * kBoxBytes;
+}
+
+ForwardPlan plan_forward(const ConvArgs& args, int index) {
+  const TileShape tile = kForwardTiles[index];
+  const Taps taps(args.window, kMostHalo);
+  const int boxes = ceil_div(tile.rows() + taps.halo(), kMostBoxLines);
+  const int lines = round_up(ceil_div(tile.rows() + taps.halo(), boxes), 8);
+  const int weight_lines =
+      args.transposed ? tile.columns : clamp(round_up(args.inputs, 16), 32, kBox);
+  const int weight_boxes = args.transposed ? 1 : ceil_div(tile.columns, kBox);
+  ForwardPlan plan{index,
+                   taps,
+                   boxes,
+                   lines,
+                   weight_lines,
+                   {2, boxes * lines * kLineBytes},
+                   {2, weight_boxes * weight_lines * kLineBytes},
+                   args.out.float_result ? 0 : kStagings + bool(args.out.residual.data),
+                   false};
+
+  const int64_t all = taps.count * count_chunks(args);
+  if (taps.y_phases == 1 && args.outputs <= tile.columns && all <= kMostWeightStages) {
+    ForwardPlan resident = plan;
+    resident.weights.stages = all, resident.resident = true;
+    if (resident.shared_bytes() <= kSharedBytes) plan = resident;
+  }
+  deepen_rings(plan);
+  return plan;
+}
+
+ForwardPlan choose_forward_plan(const ConvArgs& args, int multiprocessors) {
+  int best = 0;
+  double least = std::numeric_limits<double>::infinity();
+  for (int index = 0; index < int(kForwardTiles.size()); ++index) {
+    // The epilogue stores whole boxes, which would run into the next tile.
+    const int columns = kForwardTiles[index].columns;
+    if (columns % kBox && columns < args.outputs) continue;
+    const ForwardPlan plan = plan_forward(args, index);
+    if (plan.shared_bytes() > kSharedBytes) continue;
+    const double time = estimate_time(args, plan, multiprocessors);
+    if (time < least) best = index, least = time;
+  }
+  return plan_forward(args, best);
+}
+
+}  // namespace jaxkern::sm90

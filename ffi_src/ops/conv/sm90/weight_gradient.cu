@@ -1,0 +1,401 @@
+// The gradients of a convolution's weights and bias on Hopper's tensor cores.
+//
+// For each tap, it is a product of the signal and the cotangent that sums over time. So both are
+// MN-major operands, and the taps of a group read one window of the signal from later lines. The
+// bias's gradient is one more such product, with ones in place of the signal.
+//
+// One block stays on each multiprocessor: a producer thread, and two consumers that share a tile's
+// slots. Tiles that do not fill a wave are split in time, and a second kernel adds their parts in
+// order, so the bits never vary. Tensor cores bound wide layers, and memory narrow ones.
+#include <bit>
+
+#include "ops/conv/sm90/gradient_plan.h"
+#include "ops/conv/sm90/high_and_low.h"
+#include "ops/conv/sm90/kernels.h"
+#include "ops/conv/sm90/signal.cuh"
+#include "sm90/ring.cuh"
+#include "sm90/roles.cuh"
+#include "sm90/wgmma.cuh"
+
+namespace jaxkern::sm90 {
+namespace {
+
+constexpr int kSliceLines = 16, kConsumerThreads = kConsumers * kWarpgroup, kAddThreads = 256;
+
+struct Parameters {
+  SignalMap x, y_cotangent;
+  GradientPlan plan;
+  int batch, inputs, outputs;
+  Matrix weights;
+  bool float_result;
+  float *bias, *partial_sums, *carries;  // the last two hold a tile for each part, and each block
+};
+
+// The ring's stages follow it. Each has the cotangent's boxes, then the windows.
+struct alignas(1024) Header {
+  uint32_t ones[kSliceLines * kLineBytes / 4], zeros[kSliceLines * kLineBytes / 4];
+  RingBarriers<kMostGradientStages> barriers;
+};
+static_assert(sizeof(Header) == kGradientHeaderBytes);
+
+using ChunkRing = Ring<char, kMostGradientStages>;
+
+// Up to 64 rows of results.
+struct Destination {
+  void* data;
+  int rows, columns;
+  bool is_float;
+
+  __device__ __forceinline__ Destination of_lane(int lane) const {
+    const auto read = [&](auto value) { return __shfl_sync(kWholeWarp, value, lane); };
+    return {reinterpret_cast<void*>(read(reinterpret_cast<uint64_t>(data))), read(rows), columns,
+            bool(read(int{is_float}))};
+  }
+};
+
+// One tile, and the chunks of it that one block sums.
+template <class Tile>
+struct Part {
+  static constexpr int kSlots = kConsumers * Tile::kBoxes, kSums = Tile::kRows * Tile::kColumns;
+  int turn, column, first_slot, first_chunk, last_chunk;
+
+  __device__ __forceinline__ Part(const GradientPlan& plan, int index) {
+    const bool is_split = index >= plan.whole;
+    const int tile = is_split ? plan.whole + (index - plan.whole) % plan.rest : index;
+    const int piece = is_split ? (index - plan.whole) / plan.rest : 0;
+    const int pieces = is_split ? plan.splits : 1, each = plan.chunks / pieces;
+    first_slot = tile % plan.down * kSlots;
+    column = tile / plan.down % plan.across * Tile::kColumns;
+    turn = tile / plan.down / plan.across;
+    first_chunk = piece * each + min(piece, plan.chunks % pieces);
+    last_chunk = first_chunk + each + (piece < plan.chunks % pieces);
+  }
+
+  // Where the finished sums of the tile's slot number `index` belong.
+  template <class T>
+  __device__ __forceinline__ Destination destination(const Parameters& p, int index) const {
+    const Taps& taps = p.plan.taps;
+    const int slot = first_slot + index, columns = min(p.outputs - column, Tile::kColumns);
+    if (slot >= p.plan.slots) {
+      const bool is_bias = slot == p.plan.slots && p.bias;
+      return {p.bias + taps.y_phase(turn) * p.outputs + column, is_bias, columns, true};
+    }
+    const int window = slot / taps.group_size, tap = slot % taps.group_size;
+    const TapGroup group = taps.group(turn, window / p.plan.input_boxes);
+    const int input = window % p.plan.input_boxes * kBox, k = taps.stored(group, tap);
+    void* const data = p.float_result ? static_cast<void*>(p.weights.at<float>(k, input, column))
+                                      : p.weights.at<T>(k, input, column);
+    return {data, tap < group.count ? min(p.inputs - input, kBox) : 0, columns, p.float_result};
+  }
+};
+
+// Run by the whole first warp. Each lane loads one box of the cotangent or one window of the
+// signal.
+template <class Tile>
+__device__ __forceinline__ void load_chunks(const Parameters& p, ChunkRing ring) {
+  constexpr int kBoxes = (Tile::kColumns + kBox - 1) / kBox;
+  const GradientPlan& plan = p.plan;
+  const int lane = threadIdx.x, box_bytes = plan.steps * kLineBytes;
+  for (int index = blockIdx.x; index < plan.parts(); index += gridDim.x) {
+    const Part<Tile> part(plan, index);
+    const int first_window = part.first_slot / plan.taps.group_size;
+    const int windows =
+        ceil_div(min(part.first_slot + part.kSlots, plan.slots), plan.taps.group_size) -
+        first_window;
+    const bool is_signal = lane >= kBoxes;
+    int phase = plan.taps.y_phase(part.turn), channel = part.column + lane * kBox, line = 0;
+    int offset = lane * box_bytes;
+    if (is_signal) {
+      const int window = first_window + lane - kBoxes;
+      const TapGroup group = plan.taps.group(part.turn, window / plan.input_boxes);
+      phase = group.phase, channel = window % plan.input_boxes * kBox, line = group.line;
+      offset = kBoxes * box_bytes + (lane - kBoxes) * plan.window_bytes();
+    }
+    const int bytes = kBoxes * box_bytes + windows * plan.window_bytes();
+    for (int chunk = part.first_chunk; chunk < part.last_chunk; ++chunk, ring.advance()) {
+      const int pass = chunk % plan.passes, clip = chunk / plan.passes / plan.chunks_per_clip;
+      const int step = chunk / plan.passes % plan.chunks_per_clip * plan.steps;
+      const bool is_low = pass == (is_signal ? 2 : 1);
+      if (lane == 0) ring.reserve(bytes);
+      __syncwarp();
+      if (lane >= kBoxes + windows) continue;
+      (is_signal ? p.x : p.y_cotangent)
+          .load(ring.barriers.full[ring.index], &ring.stage() + offset, phase,
+                {channel, step + line, clip + is_low * p.batch});
+    }
+  }
+}
+
+// A consumer's sums over some chunks. One chunk's products stay in flight while the next start.
+template <class T, class Tile>
+__device__ __forceinline__ void multiply_chunks(const GradientPlan& plan, const Header& header,
+                                                float (&sums)[Tile::kBoxes][Tile::kColumns / 2],
+                                                int first_slot, int consumer, int first_chunk,
+                                                int last_chunk, ChunkRing& ring) {
+  using Operand = Descriptor<Major::MN>;
+  const int box_bytes = plan.steps * kLineBytes, size = plan.taps.group_size;
+  const int mine = first_slot + consumer * Tile::kBoxes;
+  const int slot = mine + threadIdx.x % Tile::kBoxes;  // each lane places one box
+  const int offset = ceil_div(Tile::kColumns, kBox) * box_bytes +
+                     (slot / size - first_slot / size) * plan.window_bytes() +
+                     slot % size * plan.taps.dilation * kLineBytes;
+  int offsets[Tile::kBoxes];
+#pragma unroll
+  for (int box = 0; box < Tile::kBoxes; ++box) offsets[box] = __shfl_sync(kWholeWarp, offset, box);
+  const Operand stages(ring.stages, box_bytes), ones(header.ones, box_bytes),
+      zeros(header.zeros, box_bytes);
+  int chunk = first_chunk, pass = first_chunk % plan.passes;
+  fence(sums);
+#pragma unroll 1
+  do {
+    const Operand stage = stages + ring.acquire();
+    int line = 0;
+#pragma unroll 1
+    do {
+      cute::warpgroup_arrive();
+#pragma unroll
+      for (int slice = 0; slice < kBox / kSliceLines; ++slice) {
+        const Operand g = (stage + line * kLineBytes).slice(slice);
+#pragma unroll
+        for (int box = 0; box < Tile::kBoxes; ++box) {
+          // The last of three passes has the cotangent's high part again.
+          const Operand constant = mine + box == plan.slots && pass < 2 ? ones : zeros;
+          wgmma<T, 1>(sums[box], mine + box < plan.slots ? g + offsets[box] : constant, g,
+                      /*keep=*/true);
+        }
+      }
+      cute::warpgroup_commit_batch();
+      cute::warpgroup_wait<1>();
+      if (line == 0 && chunk > first_chunk) ring.release_previous();
+    } while ((line += kBox) < plan.steps);
+    ring.advance();
+    if (++pass == plan.passes) pass = 0;
+  } while (++chunk < last_chunk);
+  cute::warpgroup_wait<0>();
+  fence(sums);
+  ring.release_previous();
+}
+
+// Adds the tile `earlier`, if there is one, and writes the total to a tile of the workspace. There,
+// each consumer's thread has quads of four sums, and the threads lie side by side.
+template <int kBoxes, int kCount>
+__device__ __forceinline__ void set_aside(float (&sums)[kBoxes][kCount], const float* earlier,
+                                          float* to) {
+  constexpr int kInFlight = 4;  // loads. More would spill registers.
+  const int thread = threadIdx.x - kWarpgroup;
+#pragma unroll
+  for (int first = 0; first < kBoxes * kCount / 4; first += kInFlight) {
+    float4 loaded[kInFlight] = {};
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (earlier)
+        loaded[i] =
+            reinterpret_cast<const float4*>(earlier)[(first + i) * kConsumerThreads + thread];
+    }
+#pragma unroll
+    for (int i = 0, quad = first; i < kInFlight; ++i, ++quad) {
+      float* const s = &sums[4 * quad / kCount][4 * quad % kCount];
+      reinterpret_cast<float4*>(to)[quad * kConsumerThreads + thread] = {
+          s[0] += loaded[i].x, s[1] += loaded[i].y, s[2] += loaded[i].z, s[3] += loaded[i].w};
+    }
+  }
+}
+
+// The row and the first column that a consumer's thread has of each 8 columns of a box. It has the
+// next column too, and both again 8 rows down.
+__device__ __forceinline__ int2 place_in_box(unsigned thread) {
+  const unsigned lane = thread % kWarp;
+  return make_int2(thread / kWarp % kWarpgroupWarps * 16 + lane / 4, lane % 4 * 2);
+}
+
+// Lane i of each four gives its word j to lane j, as that one's word i.
+__device__ __forceinline__ void transpose_in_fours(uint32_t (&words)[4]) {
+#pragma unroll
+  for (int bit = 1; bit <= 2; ++bit) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (i & bit) continue;
+      const bool is_upper = threadIdx.x & bit;
+      const uint32_t taken = __shfl_xor_sync(kWholeWarp, is_upper ? words[i] : words[i | bit], bit);
+      words[i] = is_upper ? taken : words[i];
+      words[i | bit] = is_upper ? words[i | bit] : taken;
+    }
+  }
+}
+
+// Every store fills whole sectors. For that, lanes trade their 16-bit results.
+template <class T, int kCount>
+__device__ __forceinline__ void store_box(const float (&sums)[kCount], const Destination& to,
+                                          int pitch) {
+  const auto [first_row, first_column] = place_in_box(threadIdx.x);
+#pragma unroll
+  for (int h = 0; h < 2; ++h) {
+    const int row = first_row + 8 * h, columns = row < to.rows ? to.columns : 0;
+    const float* const pairs = sums + 2 * h;  // 4 apart
+    if (to.is_float) {
+      auto* const line = reinterpret_cast<float2*>(static_cast<float*>(to.data) +
+                                                   int64_t{row} * pitch + first_column);
+#pragma unroll
+      for (int j = 0; j < kCount / 4; ++j) {
+        if (8 * j < columns) line[4 * j] = {pairs[4 * j], pairs[4 * j + 1]};
+      }
+    } else {
+      auto* const line = reinterpret_cast<uint4*>(static_cast<T*>(to.data) + int64_t{row} * pitch +
+                                                  4 * first_column);
+#pragma unroll
+      for (int j = 0; j < kCount / 4; j += 4) {
+        uint32_t words[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          words[i] = Element<T>::pack(pairs[4 * (j + i)], pairs[4 * (j + i) + 1]);
+        transpose_in_fours(words);
+        if (8 * j + 4 * first_column < columns) line[j] = {words[0], words[1], words[2], words[3]};
+      }
+    }
+  }
+}
+
+template <class T, class Tile>
+__device__ __forceinline__ void sum_part(const Parameters& p, const Header& header, int index,
+                                         int consumer, ChunkRing& ring) {
+  const GradientPlan& plan = p.plan;
+  const Part<Tile> part(plan, index);
+  const int segment = plan.carries ? kSegmentSteps / plan.steps : plan.chunks;
+  const bool is_split = index >= plan.whole && plan.splits > 1;
+  float sums[Tile::kBoxes][Tile::kColumns / 2];
+#pragma unroll 1
+  for (int first = part.first_chunk, last;; first = last) {
+#pragma unroll
+    for (int i = 0; i < Tile::kBoxes * Tile::kColumns / 2; ++i)
+      sums[2 * i / Tile::kColumns][i % (Tile::kColumns / 2)] = 0;
+    last = min(first + segment, part.last_chunk);
+    multiply_chunks<T, Tile>(plan, header, sums, part.first_slot, consumer, first, last, ring);
+    const bool is_first = first == part.first_chunk, is_last = last == part.last_chunk;
+    if (is_split || !is_first || !is_last) {
+      float* const carry = p.carries + blockIdx.x * part.kSums;
+      set_aside(sums, is_first ? nullptr : carry,
+                is_split && is_last ? p.partial_sums + (index - plan.whole) * part.kSums : carry);
+    }
+    if (is_last) break;
+  }
+
+  if (!is_split) {
+    const Destination each =
+        part.template destination<T>(p, consumer * Tile::kBoxes + threadIdx.x % Tile::kBoxes);
+#pragma unroll
+    for (int box = 0; box < Tile::kBoxes; ++box)
+      store_box<T>(sums[box], each.of_lane(box), p.outputs);
+  }
+  __syncwarp();
+}
+
+template <class T, class Tile>
+__global__ void __launch_bounds__(kThreads, 1)
+    weight_gradient_kernel(const __grid_constant__ Parameters p) {
+  extern __shared__ Header header[];
+  const int consumer = consumer_index();
+  if (threadIdx.x == 0) header->barriers.init(kConsumers * kWarpgroupWarps);
+  for (unsigned i = threadIdx.x; i < std::size(header->ones); i += kThreads) {
+    header->ones[i] = Element<T>::pack(1, 1), header->zeros[i] = 0;
+  }
+  cute::tma_store_fence();  // wgmma reads them as TMA would
+  __syncthreads();
+
+  ChunkRing ring{reinterpret_cast<char*>(header + 1), header->barriers, 1, p.plan.ring.stages,
+                 p.plan.ring.stage_bytes};
+  using Registers = RegisterShares<kConsumers, 40>;
+  if (consumer < 0) {
+    Registers::give_as_producer();
+    if (threadIdx.x < kWarp) load_chunks<Tile>(p, ring);
+  } else {
+    Registers::take_as_consumer();
+    for (int index = blockIdx.x; index < p.plan.parts(); index += gridDim.x) {
+      sum_part<T, Tile>(p, *header, index, consumer, ring);
+    }
+  }
+}
+
+// A column of the block adds up one quad, mostly from the L2 cache. Each row takes some of the
+// parts.
+template <class T, class Tile>
+__global__ void __launch_bounds__(kAddThreads)
+    add_parts_kernel(const __grid_constant__ Parameters p) {
+  using Quad = Vector<float>;
+  constexpr int kQuads = Part<Tile>::kSums / 4, kAcross = Tile::kColumns / 8;
+  const int index = blockIdx.x * blockDim.x + threadIdx.x;
+  const int thread = index % kConsumerThreads, quad = index % kQuads / kConsumerThreads;
+  const Part<Tile> part(p.plan, p.plan.whole + index / kQuads);
+  const Destination to =
+      part.template destination<T>(p, thread / kWarpgroup * Tile::kBoxes + quad / kAcross);
+  const int row = place_in_box(thread).x, column = place_in_box(thread).y + quad % kAcross * 8;
+  const bool is_wanted = row < to.rows && column < to.columns;
+
+  Quad total{};
+  const auto add = [&](const Quad& sums) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) total[i] += sums[i];
+  };
+  const int splits = is_wanted ? p.plan.splits : 0;
+#pragma unroll 8
+  for (int split = threadIdx.y; split < splits; split += blockDim.y) {
+    add(Quad::load(p.partial_sums + 4 * (split * p.plan.rest * kQuads + index)));
+  }
+  __shared__ Quad totals[kAddThreads];
+  totals[threadIdx.y * blockDim.x + threadIdx.x] = total;
+  __syncthreads();
+  if (!is_wanted || threadIdx.y > 0) return;
+  for (int y = 1; y < blockDim.y; ++y) add(totals[y * blockDim.x + threadIdx.x]);
+#pragma unroll
+  for (int h = 0; h < 2; ++h) {
+    if (row + 8 * h >= to.rows) return;
+    const int64_t pair = (int64_t{row + 8 * h} * p.outputs + column) / 2;
+    if (to.is_float) {
+      static_cast<float2*>(to.data)[pair] = {total[2 * h], total[2 * h + 1]};
+    } else {
+      static_cast<uint32_t*>(to.data)[pair] = Element<T>::pack(total[2 * h], total[2 * h + 1]);
+    }
+  }
+}
+
+template <class T, class Tile>
+void launch_plan(Executor stream, WeightGradientArgs args, const GradientPlan& plan,
+                 int multiprocessors) {
+  constexpr int kSums = Part<Tile>::kSums;
+  const int entries = args.batch * (plan.passes > 1 ? 2 : 1),
+            split = plan.splits > 1 ? plan.rest : 0;
+  const Parameters parameters{
+      SignalMap::make<T>(args.x, entries, args.x_steps, args.window.stride, plan.window_lines),
+      SignalMap::make<T>(args.y_cotangent, entries, args.y_steps, args.window.upsampling,
+                         plan.steps),
+      plan,
+      int(args.batch),
+      int(args.inputs),
+      int(args.outputs),
+      args.weights,
+      args.float_result,
+      args.bias,
+      args.workspace.take<float>(split * plan.splits * kSums),
+      args.workspace.take<float>(plan.carries * multiprocessors * kSums)};
+  launch(weight_gradient_kernel<T, Tile>,
+         {std::min(plan.parts(), multiprocessors), kThreads, size_t(plan.shared_bytes())}, stream,
+         parameters);
+  const unsigned adders = std::min(std::bit_ceil<unsigned>(ceil_div(plan.splits, 8)), 8u);
+  const dim3 threads(kAddThreads / adders, adders);
+  launch(add_parts_kernel<T, Tile>, {split * kSums / 4 / threads.x, threads}, stream, parameters);
+}
+
+}  // namespace
+
+void conv1d_weight_gradient(Executor stream, const WeightGradientArgs& given) {
+  const bool is_float = given.dtype == DType::kFloat32;
+  const WeightGradientArgs args = is_float ? split_into_high_and_low(stream, given) : given;
+  const int multiprocessors = device_attribute(cudaDevAttrMultiProcessorCount);
+  const GradientPlan plan = choose_gradient_plan(args, is_float ? 3 : 1, multiprocessors);
+  dispatch_tile<kGradientTiles>(plan.tile, [&]<class Tile>() {
+    (args.dtype == DType::kFloat16
+         ? launch_plan<Float16, Tile>
+         : launch_plan<BFloat16, Tile>)(stream, args, plan, multiprocessors);
+  });
+}
+
+}  // namespace jaxkern::sm90

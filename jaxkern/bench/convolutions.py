@@ -1,0 +1,106 @@
+"""The convolutions' cases, each with a bias. XLA is timed on `lax.conv_general_dilated`."""
+
+from collections.abc import Iterator
+from itertools import product
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+import jaxkern
+from jaxkern.bench.case import TRAINING, Case, Input, Mode
+
+
+class Layer(NamedTuple):
+    """It pads both ends alike, so as to keep the length apart from the stride or upsampling."""
+
+    batch: int
+    steps: int
+    inputs: int
+    outputs: int
+    taps: int
+    dilation: int = 1
+    stride: int = 1
+    upsampling: int = 1
+    source: str = ""
+
+    @property
+    def padding(self) -> int:
+        return ((self.taps - 1) * self.dilation + 2 - self.stride * self.upsampling) // 2
+
+    @property
+    def label(self) -> str:
+        options = [f"{k} {v}" for k, v in zip(self._fields[5:8], self[5:8], strict=True) if v > 1]
+        return ", ".join([*filter(None, [self.source]), str(tuple(self[:5])), *options])
+
+
+TUNED = [
+    Layer(1, 8192, 768, 768, 11, 5),
+    Layer(1, 65536, 192, 192, 7, 3),
+    Layer(16, 2048, 256, 256, 7, 3),
+    Layer(1, 441344, 96, 96, 7, 9),
+    Layer(1, 524288, 24, 24, 7),
+    Layer(1, 6896, 768, 384, 16, upsampling=8),
+]
+# No tile and no rule was fitted to these.
+HELD_BACK = [
+    Layer(1, 800, 80, 512, 7, source="HiFi-GAN"),
+    Layer(16, 32, 512, 256, 16, upsampling=8, source="HiFi-GAN"),
+    Layer(16, 2048, 128, 128, 11, 5, source="HiFi-GAN"),
+    Layer(1, 102400, 64, 32, 4, upsampling=2, source="HiFi-GAN"),
+    Layer(16, 8192, 32, 32, 7, 3, source="HiFi-GAN"),
+    Layer(16, 8192, 32, 1, 7, source="HiFi-GAN"),
+    Layer(4, 44032, 1, 64, 7, source="DAC"),
+    Layer(4, 44032, 64, 64, 1, source="DAC"),
+    Layer(4, 22016, 128, 256, 8, stride=4, source="DAC"),
+    Layer(4, 688, 512, 1024, 16, stride=8, source="DAC"),
+    Layer(1, 400, 1090, 1024, 3, source="Kokoro"),
+    Layer(1, 8000, 256, 128, 12, upsampling=6, source="Kokoro"),
+    Layer(1, 48001, 128, 22, 7, source="Kokoro"),
+    Layer(8, 3000, 80, 384, 3, source="Whisper"),
+    Layer(8, 3000, 1280, 1280, 3, stride=2, source="Whisper"),
+    Layer(8, 16000, 64, 128, 3, 256, source="WaveNet"),
+    Layer(16, 800, 192, 384, 5, source="WaveNet"),
+]
+
+
+def case(layer: Layer, dtype: DTypeLike, mode: Mode) -> Case:
+    def function(x: Array, kernel: Array, bias: Array, implementation: Any) -> Array:
+        options = {"bias": bias, "padding": layer.padding, "implementation": implementation}
+        if layer.upsampling > 1:
+            return jaxkern.conv_transpose1d(x, kernel, stride=layer.upsampling, **options)
+        return jaxkern.conv1d(x, kernel, stride=layer.stride, dilation=layer.dilation, **options)
+
+    def baseline(x: Array, kernel: Array, bias: Array) -> Array:
+        padding = layer.padding
+        if layer.upsampling > 1:
+            kernel, padding = kernel[::-1], layer.taps - 1 - padding
+        return bias + lax.conv_general_dilated(
+            x, kernel, [layer.stride], [(padding, padding)], [layer.upsampling], [layer.dilation],
+            ("NWC", "WIO", "NWC"),
+        )  # fmt: skip
+
+    inputs = [
+        Input((layer.batch, layer.steps, layer.inputs), dtype),
+        Input(
+            (layer.taps, layer.inputs, layer.outputs), dtype, (layer.taps * layer.inputs) ** -0.5
+        ),
+        Input((layer.outputs,), dtype),
+    ]
+    return Case(
+        layer.label, function, inputs, mode, baseline=baseline, implementation=None, tolerance=2e-3
+    )
+
+
+def quick(mode: Mode) -> Case:
+    return case(Layer(1, 1024, 96, 96, 7, 3), jnp.float32, mode)
+
+
+def table() -> Iterator[Case]:
+    for dtype, mode, layer in product((jnp.bfloat16, jnp.float32), TRAINING, TUNED):
+        yield case(layer, dtype, mode)
+
+
+def layers_table() -> Iterator[Case]:
+    return (case(layer, jnp.bfloat16, "forward") for layer in HELD_BACK)

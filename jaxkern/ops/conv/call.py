@@ -1,0 +1,107 @@
+"""Turns a convolution into one that the Hopper kernels take, and calls them."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.core import min_dim
+
+from jaxkern._core.custom_call import call_target
+from jaxkern._core.manifest import Target
+from jaxkern.ops.conv.choice import Layout, forward_layout, weight_gradient_layout
+from jaxkern.ops.conv.convolution import Convolution, WeightGradient, Window
+from jaxkern.ops.conv.folding import count_lines, pad_axis, resize, to_lines
+
+# The weights' gradient needs a set of sums for each split of time. A split is never shorter than
+# this, and the tiles round each set up to at most so many more rows and columns.
+MIN_SPLIT, MAX_PARTIAL_SUMS, TILE_ROWS, TILE_COLUMNS = 128, 20 << 20, 512, 192
+CACHE_LINE = 32  # in floats: each piece of the workspace starts on one
+
+
+def call_convolution(*operands: Array, target: Target, conv: Convolution) -> list[Array]:
+    x, kernel, bias, residual = conv.split(operands)
+    shape = (*x.shape[:-2], conv.length, conv.outputs(kernel))
+    layout = forward_layout(conv.window, x.shape[-1], shape[-1], x.dtype)
+
+    # Tensor cores read TF32 only along the sum.
+    transposed = x.dtype == jnp.float32 or (conv.transposed and not layout.folding)
+    kernel = _arrange_kernel(conv.inputs_first(kernel), layout)
+    arranged = [_arrange(x, layout.x_steps, layout.inputs), kernel.mT if transposed else kernel]
+
+    # Each phase of y must have as many lines as the others.
+    phases = layout.window.upsampling
+    lines = count_lines(count_lines(conv.length, layout.y_steps), phases) * phases
+    if bias is not None:
+        arranged.append(_pad_to(jnp.tile(bias, layout.y_steps), 0, layout.outputs))
+    if residual is not None:
+        arranged.append(_pad_to(_arrange(residual, layout.y_steps, layout.outputs), 1, lines))
+
+    clips = math.prod(shape[:-2])
+    results = call_target(
+        target,
+        [jax.ShapeDtypeStruct((clips, lines, layout.outputs), x.dtype)] * (1 + conv.save),
+        *arranged,
+        **_attributes(layout.window),
+        transposed=transposed,
+        bias=conv.bias,
+        activation=conv.activation or "none",
+        residual=conv.residual,
+        save=conv.save,
+    )
+    trimmed = (_pad_to(result, 2, layout.y_steps * shape[-1]) for result in results)
+    return [resize(result, (clips, *shape[-2:])).reshape(shape) for result in trimmed]
+
+
+def call_weight_gradient(
+    x: Array, g: Array, *, target: Target, gradient: WeightGradient
+) -> list[Array]:
+    kernel_shape = gradient.window.taps, x.shape[-1], g.shape[-1]
+    layout = weight_gradient_layout(gradient.window, *kernel_shape[1:])
+    x, g = _arrange(x, layout.x_steps, layout.inputs), _arrange(g, layout.y_steps, layout.outputs)
+
+    # A weight that is folded into several places gets a term from each.
+    dtype = jnp.float32 if layout.folding and layout.folding.periods > 1 else gradient.dtype
+    window = layout.window
+    types = [
+        jax.ShapeDtypeStruct((window.taps, layout.inputs, layout.outputs), dtype),
+        *[jax.ShapeDtypeStruct((window.upsampling, layout.outputs), jnp.float32)] * gradient.bias,
+        jax.ShapeDtypeStruct((_workspace(x, g, window),), jnp.float32),
+    ]
+    sums, *of_bias, _ = call_target(target, types, x, g, **_attributes(window), bias=gradient.bias)
+
+    unfold = jax.linear_transpose(
+        lambda kernel: _arrange_kernel(kernel, layout), jnp.zeros_like(sums, shape=kernel_shape)
+    )
+    steps, outputs = layout.y_steps, kernel_shape[2]
+    phases = [b[:, : steps * outputs].reshape(window.upsampling * steps, outputs) for b in of_bias]
+    return [unfold(sums)[0].astype(gradient.dtype), *(each.sum(0) for each in phases)]
+
+
+def _arrange(signal: Array, steps: int, channels: int) -> Array:
+    clips = signal.reshape(math.prod(signal.shape[:-2]), *signal.shape[-2:])
+    return _pad_to(to_lines(clips, steps), 2, channels)
+
+
+def _arrange_kernel(kernel: Array, layout: Layout) -> Array:
+    kernel = layout.folding.kernel(kernel) if layout.folding else kernel
+    return _pad_to(_pad_to(kernel, 1, layout.inputs), 2, layout.outputs)
+
+
+def _pad_to(array: Array, axis: int, size: Any) -> Array:
+    return pad_axis(array, axis, 0, size - array.shape[axis])
+
+
+def _attributes(window: Window) -> dict[str, Any]:
+    return {name: value for name, value in vars(window).items() if name != "taps"}
+
+
+def _workspace(x: Array, g: Array, window: Window) -> Any:
+    """In floats. The kernel decides how much of the room for partial sums to use."""
+    rows = window.taps * (x.shape[2] + 64) + TILE_ROWS * window.upsampling
+    splits = g.shape[0] * count_lines(g.shape[1], MIN_SPLIT * window.upsampling)
+    floats = min_dim(rows * (g.shape[2] + TILE_COLUMNS) * splits, MAX_PARTIAL_SUMS)
+    if x.dtype == jnp.float32:  # see sm90/high_and_low.h
+        floats += x.size + g.size + 2 * CACHE_LINE
+    return floats

@@ -1,0 +1,102 @@
+"""The layout that the Hopper kernels are given, and when `implementation=None` uses them."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from jax.core import ShapedArray
+
+from jaxkern.ops.conv.convolution import Window
+from jaxkern.ops.conv.folding import Folding
+
+ALIGNMENT = 8  # TMA needs lines of 16-bit elements to start on multiples of 16 bytes
+BOX = 64  # channels that a kernel loads together. Each phase of a period must start on one.
+TILE_STEPS, MULTIPROCESSORS = 128, 132
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What a kernel is given: the signals, perhaps folded, with zeros after their channels.
+
+    Attributes:
+        inputs, outputs: The channels of a line, with the zeros.
+    """
+
+    folding: Folding | None
+    window: Window
+    inputs: int
+    outputs: int
+
+    @property
+    def x_steps(self) -> int:
+        return self.folding.x_steps if self.folding else 1
+
+    @property
+    def y_steps(self) -> int:
+        return self.folding.y_steps if self.folding else 1
+
+
+def kernel_pays(window: Window, y: ShapedArray) -> bool:
+    """A tile never spans two clips, so many very short ones would leave most of each idle."""
+    if not all(isinstance(size, int) for size in y.shape):
+        return True
+    is_short = 3 * y.shape[-2] < TILE_STEPS * window.upsampling
+    tiles = math.prod(y.shape[:-2]) * window.upsampling * math.ceil(y.shape[-1] / 192)
+    return y.size > 0 and not (is_short and tiles > MULTIPROCESSORS)
+
+
+def forward_layout(window: Window, inputs: int, outputs: int, dtype: Any) -> Layout:
+    def cycles(layout: Layout) -> float:
+        w = layout.window
+        slices = max(math.ceil(layout.inputs * dtype.itemsize / 32), 2)
+        columns = _round_up(layout.outputs, 32)
+        products = w.taps * (slices * max(columns / 2, 24 + columns / 4) + 40) / BOX
+        return products + 2.7 * w.upsampling * math.ceil(layout.outputs / BOX) + 4
+
+    return _cheapest(window, inputs, outputs, cycles)
+
+
+def weight_gradient_layout(window: Window, inputs: int, outputs: int) -> Layout:
+    def cycles(layout: Layout) -> float:
+        slots = max(layout.window.taps * math.ceil(layout.inputs / BOX) + 1, 4)
+        columns = max(_round_up(layout.outputs, 32), BOX)
+        return slots * max(columns / 2, 24 + columns / 4) / 16
+
+    return _cheapest(window, inputs, outputs, cycles)
+
+
+def _cheapest(
+    window: Window, inputs: int, outputs: int, cycles: Callable[[Layout], float]
+) -> Layout:
+    """`cycles` is a multiprocessor's time for each period of a layout's window."""
+
+    def cost(layout: Layout) -> float:
+        sides = (layout.x_steps * inputs, layout.inputs), (layout.y_steps * outputs, layout.outputs)
+        repeats = layout.window.stride, layout.window.upsampling
+        copied = sum(n * (a + b) for n, (a, b) in zip(repeats, sides, strict=True) if a != b)
+        if not layout.folding:
+            return cycles(layout) + copied / 6
+        # Folding takes a pass over the weights, so it must be clearly better.
+        return 1.15 * (cycles(layout) + copied / 6) / layout.folding.periods
+
+    return min(_layouts(window, inputs, outputs), key=cost)
+
+
+def _layouts(window: Window, inputs: int, outputs: int) -> Iterator[Layout]:
+    yield Layout(
+        None,
+        window,
+        _round_up(inputs, BOX if window.stride > 1 else ALIGNMENT),
+        _round_up(outputs, BOX if window.upsampling > 1 else ALIGNMENT),
+    )
+    for periods in (1, 2, 4, 8):
+        folding = Folding(window, periods)
+        channels = folding.x_steps * inputs, folding.y_steps * outputs
+        is_narrow = min(channels) <= 2 * BOX
+        if is_narrow if periods > 1 else window.period > 1:
+            yield Layout(folding, folding.window, *(_round_up(n, ALIGNMENT) for n in channels))
+
+
+def _round_up(count: int, unit: int) -> int:
+    return count + -count % unit

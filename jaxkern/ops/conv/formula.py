@@ -1,0 +1,169 @@
+"""The convolutions in plain JAX, in the forms that XLA and cuDNN run well.
+
+XLA is slow on upsampling, and up to a hundred times too slow on a dilated kernel's gradient. So it
+gets neither: upsampling folds into the outputs, and dilation becomes a second axis.
+"""
+
+import math
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+
+from jaxkern._core.dtypes import arithmetic_dtype
+from jaxkern._core.sharding import with_result_type
+from jaxkern.ops.activations import activate
+from jaxkern.ops.conv.convolution import Convolution, WeightGradient, Window
+from jaxkern.ops.conv.folding import Folding, count_lines, pad_axis, resize, to_lines
+
+# So few channels leave tensor cores idle, so up to 8 steps are folded to make at most FOLDED. That
+# adds arithmetic, which a CPU cannot spare.
+NARROW, FOLDED = 64, 192
+# With more padding, cuDNN leaves its Hopper kernels for ones that are half as fast.
+MOST_PADDING = 13
+
+
+def formula(*operands: Array, conv: Convolution) -> list[Array]:
+    x, kernel, bias, residual = conv.split(operands)
+    result = conv.result(jax.typeof(x), jax.typeof(kernel))
+    f: Any = partial(_convolve, conv, periods=1)
+    if (periods := _periods_to_fold(conv, kernel)) > 1:
+        f = partial(lax.platform_dependent, cpu=f, default=partial(f, periods=periods))
+
+    def on_clips(x: Array, kernel: Array, bias: Array | None, residual: Array | None) -> Any:
+        clips = math.prod(x.shape[:-2])
+        x, residual = jax.tree.map(lambda a: a.reshape(clips, *a.shape[-2:]), (x, residual))
+        return [y.reshape(result.shape) for y in f(x, conv.inputs_first(kernel), bias, residual)]
+
+    return with_result_type(on_clips, result, x, kernel, bias, residual)
+
+
+def weight_gradient_formula(x: Array, g: Array, *, gradient: WeightGradient) -> list[Array]:
+    conv = Convolution(gradient.window, g.shape[-2], gradient.precision)
+    of_kernel, *of_bias = gradient.results(jax.typeof(x), jax.typeof(g))
+
+    def pull_back(x: Array, g: Array) -> Array:
+        kernel = jnp.zeros_like(x, shape=of_kernel.shape)
+        return jax.vjp(partial(formula, x, conv=conv), kernel)[1]([g])[0].astype(gradient.dtype)
+
+    def add_steps(g: Array) -> Array:
+        return g.sum(range(g.ndim - 1), jnp.float32)
+
+    sums = [with_result_type(add_steps, result, g) for result in of_bias]
+    return [with_result_type(pull_back, of_kernel, x, g), *sums]
+
+
+def _periods_to_fold(conv: Convolution, kernel: Array) -> int:
+    if not all(isinstance(size, int) and size > 0 for size in kernel.shape):
+        return 1
+    channels, window = max(kernel.shape[1:]), conv.window
+    if channels > NARROW or conv.groups > 1 or window.period > 1 or window.taps == 1:
+        return 1
+    periods = min(2 ** int(math.log2(FOLDED / channels)), 8)
+    return periods if window.dilation <= 3 * periods else 1  # or most weights would be zeros
+
+
+def _convolve(
+    conv: Convolution,
+    x: Array,
+    kernel: Array,
+    bias: Array | None,
+    residual: Array | None,
+    *,
+    periods: int,
+) -> list[Array]:
+    shape = x.shape[0], conv.length, kernel.shape[2]
+    # XLA fuses these sums into the convolution only if no reshape comes between.
+    z = _sums(conv, x, kernel, periods)
+    if bias is not None:
+        # Its gradient is summed in float32. In the other direction, XLA cancels the conversions.
+        wide = arithmetic_dtype(x.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x.dtype
+        repeated = jnp.tile(bias.astype(wide), z.shape[-1] // jax.core.max_dim(shape[2], 1))
+        z = z.astype(bias.dtype) + jnp.broadcast_to(repeated, z.shape).astype(bias.dtype)
+    y = activate(z, conv.activation)
+    if residual is not None:
+        y += resize(residual, y.shape).astype(y.dtype)
+    return [resize(result.astype(x.dtype), shape) for result in [y, z][: 1 + conv.save]]
+
+
+def _sums(conv: Convolution, x: Array, kernel: Array, periods: int) -> Array:
+    """Any array that `resize` turns into z without its bias."""
+    window, length = conv.window, conv.length
+    if 0 in (*x.shape, *kernel.shape, length):
+        return jnp.zeros_like(x, shape=(x.shape[0], length, kernel.shape[2]))
+    if periods > 1 or (window.upsampling > 1 and window.dilation == 1):
+        return _folded(conv, x, kernel, Folding(window, periods))
+
+    kernel = jnp.flip(kernel, 0) if window.flipped else kernel
+    if window.dilation == 1:
+        return _direct(conv, x, kernel)
+    # It is rare to have a period as well, so that is simply given up.
+    x = pad_axis(x, 1, 0, 0, window.upsampling - 1)
+    dilated = Window(window.taps, dilation=window.dilation, before=window.before)
+    conv = replace(conv, window=dilated, length=length * window.stride)
+    if isinstance(conv.length, int) and conv.length <= window.dilation:
+        z = _direct(conv, x, kernel)  # the phases would be mostly padding
+    elif max(window.before, window.reach - window.before) <= MOST_PADDING:
+        z = _dilated(conv, x, kernel)
+    else:
+        z = _by_phases(conv, x, kernel)
+    if window.stride == 1:
+        return z
+    return resize(z, (x.shape[0], length, window.stride, kernel.shape[2]))[:, :, 0]
+
+
+def _folded(conv: Convolution, x: Array, kernel: Array, folding: Folding) -> Array:
+    def swap_last(array: Array, outer: int, inner: int) -> Array:
+        """Each group's outputs must be together in the kernel, and each step's in the result."""
+        if conv.groups == 1:
+            return array
+        split = array.reshape(*array.shape[:2], outer, inner, kernel.shape[2] // conv.groups)
+        return split.swapaxes(2, 3).reshape(array.shape)
+
+    steps = folding.y_steps
+    lines = replace(conv, window=folding.window, length=count_lines(conv.length, steps))
+    folded = swap_last(folding.kernel(kernel), steps, conv.groups)
+    return swap_last(_direct(lines, to_lines(x, folding.x_steps), folded), conv.groups, steps)
+
+
+def _direct(conv: Convolution, x: Array, kernel: Array) -> Array:
+    w = conv.window
+    after = (conv.length - 1) * w.stride + w.reach + 1 - w.before - x.shape[1]
+    return lax.conv_general_dilated(
+        x, kernel, [w.stride], [(w.before, after)], None, [w.dilation], ("NWC", "WIO", "NWC"),
+        conv.groups, precision=conv.precision,
+    )  # fmt: skip
+
+
+def _by_phases(conv: Convolution, x: Array, kernel: Array) -> Array:
+    """A dilated convolution, as undilated ones down the columns of `[B, rows, dilation, C]`."""
+    w = conv.window
+    before, spare = divmod(w.before, w.dilation)
+    x = pad_axis(x, 1, spare, 0)
+    rows = count_lines(x.shape[1], w.dilation)
+    after = count_lines(conv.length, w.dilation) + w.taps - 1 - before - rows
+    return lax.conv_general_dilated(
+        resize(x, (x.shape[0], rows, w.dilation, x.shape[2])), kernel[:, None], [1, 1],
+        [(before, after), (0, 0)], None, None, ("NHWC", "HWIO", "NHWC"), conv.groups,
+        precision=conv.precision,
+    )  # fmt: skip
+
+
+_dilated = jax.custom_jvp(_direct, nondiff_argnums=(0,))
+
+
+@partial(_dilated.defjvp, symbolic_zeros=True)
+def _dilated_jvp(conv: Convolution, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """The kernel's term goes by phases. Otherwise its transpose, the kernel's gradient, reaches
+    cuDNN as a filter as long as the signal."""
+    (x, kernel), (dx, d_kernel) = primals, tangents
+    z, terms = _dilated(conv, x, kernel), []
+    if not isinstance(dx, SymbolicZero):
+        terms.append(_dilated(conv, dx, kernel))
+    if not isinstance(d_kernel, SymbolicZero):
+        terms.append(resize(_by_phases(conv, x, d_kernel), z.shape))
+    return z, sum(terms[1:], terms[0])

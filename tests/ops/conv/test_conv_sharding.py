@@ -1,0 +1,71 @@
+"""Convolutions on a mesh, beyond the sharded batch that every op is tested with."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import AxisType
+
+import naive
+from convolutions import layer
+from jaxkern import conv1d
+from support import assert_close, kernels_in
+
+LAYERS = [
+    layer(4, 12, 8, 8, 3, dilation=2, activation="silu", residual=True),
+    layer(4, 12, 8, 6, 3, stride=4, dilation=2),
+    layer(4, 12, 8, 4, 6, transposed=True, stride=3, padding=1),
+]
+SPECS = {
+    "time": (jax.P(None, "x"), jax.P()),
+    "channels": (jax.P(None, None, "x"), jax.P(None, "x")),
+    "batch and weights": (jax.P("x"), jax.P(None, "x")),
+}
+
+
+def make_mesh(kind):
+    return jax.make_mesh((4,), ("x",), (AxisType[kind],), devices=jax.devices("cpu"))
+
+
+@pytest.fixture(autouse=True)
+def on_cpus():
+    with naive.kernels(), jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@pytest.mark.parametrize(
+    ("kind", "implementation"),
+    [("Explicit", None), ("Explicit", "ffi"), ("Explicit", "xla"), ("Auto", None)],
+)
+@pytest.mark.parametrize("specs", SPECS)
+@pytest.mark.parametrize("layer", LAYERS, ids=str)
+def test_any_axis_may_be_sharded(rng, layer, specs, kind, implementation):
+    """Left to split these along time, XLA gives wrong gradients."""
+
+    def passes(implementation):
+        f = layer.function(implementation)
+        return jax.jit(jax.value_and_grad(lambda operands: (f(*operands) ** 2).sum()))
+
+    operands, _ = layer.sample(rng)
+    expected = passes("xla")(operands)
+    with jax.set_mesh(make_mesh(kind)):
+        operands[:2] = map(jax.device_put, operands, SPECS[specs])
+        assert_close(passes(implementation)(operands), expected)
+        program = jax.jit(layer.function(implementation)).lower(*operands)
+    is_chosen = (kind, implementation) == ("Explicit", None) and specs != "channels"
+    assert bool(kernels_in(program)) == (is_chosen or implementation == "ffi")
+
+
+def test_the_result_is_sharded_like_the_signal_where_it_splits_evenly():
+    with jax.set_mesh(make_mesh("Explicit")):
+        x, kernel = jnp.ones((2, 12, 3), out_sharding=jax.P(None, "x")), jnp.ones((3, 3, 3))
+        assert conv1d(x, kernel).sharding.spec == jax.P(None, "x", None)
+        assert conv1d(x, kernel, padding="VALID").sharding.is_fully_replicated
+
+
+def test_shards_add_their_gradients_in_float32():
+    """In bfloat16, the first shard's 257 would lose its 1."""
+    g = jnp.array([[256, 1], [-256, 0], [0, 0], [0, 0]], jnp.bfloat16)[..., None]
+    with jax.set_mesh(make_mesh("Explicit")):
+        g = jax.device_put(g, jax.P("x"))
+        pull = jax.vjp(lambda k: conv1d(jnp.ones_like(g), k), jnp.ones((1, 1, 1), g.dtype))[1]
+        assert jax.jit(pull)(g)[0].item() == 1
