@@ -144,13 +144,18 @@ RESHAPES = {
     "more rows": lambda shape: (7 * shape[0], *shape[1:]),
     "empty": lambda shape: (*shape[:-1], 0),
 }
+FREE_ROWS = {
+    "matmul_shared": {("results", -1)},  # the batch, since both operands are shared
+    "conv1d": {("operands", -3)},  # the taps
+    "conv1d_weight_gradient": {("results", -3)},
+}
 
 
 @pytest.mark.parametrize("reshape", RESHAPES)
 def test_a_buffer_of_another_shape(call, reshape):
     calls = with_each_buffer(call, lambda b: [Type(RESHAPES[reshape](b.shape), b.dtype)])
-    is_batch = reshape == "more rows" and call.kernel == "matmul_shared"  # both operands shared
-    assert accepted(calls) <= ({("results", -1)} if is_batch else ANY_SHAPE.get(call.kernel, set()))
+    free = FREE_ROWS.get(call.kernel, set()) if reshape == "more rows" else set()
+    assert accepted(calls) <= free | ANY_SHAPE.get(call.kernel, set())
 
 
 def test_an_attribute_that_is_missing_or_of_another_type(call):

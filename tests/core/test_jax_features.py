@@ -251,6 +251,8 @@ def test_linear_transpose(row, subject, dtype):
     arrays, cotangent = list(map(convert, subject.arrays)), convert(subject.cotangent)
     if dtype == "int32" and "glu" in row.name:
         pytest.skip("an activation makes floats of integers")
+    if dtype == "int32" and "conv" in row.name:
+        pytest.skip("lax's own transpose of an integer convolution is float0")
 
     def transposed(op, linear):
         def f(chosen):

@@ -133,6 +133,8 @@ def _folded(conv: Convolution, x: Array, kernel: Array, folding: Folding) -> Arr
 def _direct(conv: Convolution, x: Array, kernel: Array) -> Array:
     w = conv.window
     after = (conv.length - 1) * w.stride + w.reach + 1 - w.before - x.shape[1]
+    if not isinstance(after, int):  # lax takes no symbolic padding
+        x, after = pad_axis(x, 1, 0, after), 0
     return lax.conv_general_dilated(
         x, kernel, [w.stride], [(w.before, after)], None, [w.dilation], ("NWC", "WIO", "NWC"),
         conv.groups, precision=conv.precision,
