@@ -1,7 +1,8 @@
 """Runs every kernel's paths once at ragged sizes, for a sanitizer to watch.
 
 initcheck does not see what TMA stores, and reports each later read. So with `--for initcheck`, the
-16-bit products run forward only, into float32, which they write with plain stores.
+16-bit products run forward only, into float32, which they write with plain stores, and the
+convolutions run in float32 alone.
 """
 
 import os
@@ -17,7 +18,7 @@ import jax
 import numpy as np
 
 import jaxkern
-from support import PLATFORM, PRODUCT_SIZES, normal
+from support import CONVOLUTION_SIZES, PLATFORM, PRODUCT_SIZES, normal
 
 rng = np.random.default_rng(0)
 
@@ -70,6 +71,21 @@ def products():
         )
 
 
+def convolutions():
+    def conv(x, kernel, bias, *residual, op=jaxkern.conv1d, **options):
+        return op(
+            x, kernel, bias=bias, **options, **dict(zip(["residual"], residual, strict=False))
+        )
+
+    for batch, steps, inputs, outputs, taps in CONVOLUTION_SIZES:
+        shapes = [(batch, steps, inputs), (taps, inputs, outputs), (outputs,)]
+        yield conv, [*shapes, (batch, steps, outputs)]
+    shapes = [(2, 301, 128), (7, 128, 192), (192,)]
+    yield partial(conv, dilation=40, activation="silu"), shapes
+    yield partial(conv, stride=3), shapes
+    yield partial(conv, op=jaxkern.conv_transpose1d, stride=8), shapes
+
+
 def prepare(f, shapes, dtype, is_product):
     f = partial(f, implementation="ffi")
 
@@ -92,6 +108,9 @@ if __name__ == "__main__":
         for case in group
         for dtype in ("float32", "bfloat16")
     ]
+    if PLATFORM == "cuda":
+        dtypes = ["float32"] if "initcheck" in sys.argv else ["float32", "bfloat16"]
+        work += [(*case, dtype, False) for case in convolutions() for dtype in dtypes]
     with ThreadPoolExecutor() as pool:
         programs = list(pool.map(lambda job: prepare(*job), work))
     for count, program in enumerate(programs, 1):

@@ -32,7 +32,15 @@ PRODUCT_SIZES = [
 ]
 GATED_SIZES = [(75, 200, 88), (4296, 136, 664), (1800, 520, 1016), (20, 9000, 168)]
 # Ragged (batch, steps, inputs, outputs, taps) that take every tile of the convolutions' kernels.
-CONVOLUTION_SIZES = [(2, 301, 72, 200, 3)]
+CONVOLUTION_SIZES = [
+    (1, 17001, 40, 24, 3),
+    (2, 17001, 24, 56, 3),
+    (3, 9001, 136, 24, 3),
+    (3, 33001, 40, 24, 3),
+    (3, 33001, 72, 56, 7),
+    (3, 5501, 136, 376, 11),
+    (3, 5501, 248, 376, 11),
+]
 
 # The error that TF32's 11 bits allow, over a few products in a row.
 TF32 = 4e-3

@@ -10,14 +10,14 @@ import pytest
 
 import jaxkern
 from op_table import stacking, taking
-from support import PLATFORM, assert_close, assert_same_bits, kernels_in, normal
+from support import PLATFORM, TF32, assert_close, assert_same_bits, kernels_in, normal
 
 LONG = 70_000  # past 65,535, the most that a grid has along y and z
 
 
 @dataclass(frozen=True)
 class Op:
-    """Its operands have the axes b, t and c. In a name, "2" doubles and "1" is an axis of size 1.
+    """Its operands have the axes b, t and c. In a name, "2" doubles c, and "1" and "3" are sizes.
 
     An operand that starts with "i" is integers up to the size of t.
     """
@@ -25,9 +25,10 @@ class Op:
     function: object
     operands: str
     is_product: bool = False
+    tolerance: float = 2e-5
 
     def sample(self, rng, dtype, **sizes):
-        sizes |= {"1": 1, "2": 2 * sizes["c"]}
+        sizes |= {"1": 1, "2": 2 * sizes["c"], "3": 3}
 
         def one(name):
             shape = [sizes[axis] for axis in name.removeprefix("i")]
@@ -66,12 +67,16 @@ OPS = {
     "add": Op(jaxkern.add, "btc b1c"),
     "stack": Op(stacking(1), "btc btc"),
     "stack last": Op(stacking(-1), "btc btc"),
-    "stack converting": Op(stacking(2, dtype="float16"), "btc"),
+    "stack converting": Op(stacking(2, dtype="float16"), "btc", tolerance=1e-3),
     "gather rows": Op(partial(jaxkern.take_along_axis, axis=1), "btc ibt1"),
     "gather elements": Op(partial(jaxkern.gather, axis=1), "btc ibtc"),
     "linear_glu": Op(gated(precision="highest"), "bt t2 2", True),
     "matmul batched": Op(partial(jaxkern.matmul, precision="highest"), "b1t btc", True),
     "matmul_shared": Op(jaxkern.matmul_shared, "bt tc", True),
+    "conv1d": Op(taking("bias", op=jaxkern.conv1d, dilation=2), "btc 3c3 3", True, TF32),
+    "conv_transpose1d": Op(
+        taking("bias", op=jaxkern.conv_transpose1d, stride=2), "bt3 33c c", True, TF32
+    ),
 }
 
 
@@ -90,7 +95,7 @@ def test_a_long_axis(rng, name, axis):
     with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
         wide = [a.astype(np.float64) if a.dtype == np.float32 else a for a in arrays]
         expected = jax.jit(op.passes("xla"))(*wide)
-    assert_close(results, expected, 1e-3 if name == "stack converting" else 2e-5)
+    assert_close(results, expected, op.tolerance)
 
 
 @pytest.mark.parametrize("axis", [0, 1])
@@ -156,6 +161,23 @@ def test_a_signal_of_two_billion_samples(rng, shape, channel_axis):
     def ending(period, repeats):
         x = repeated(period, repeats)
         y, pull = jax.vjp(lambda x: jaxkern.anti_alias_snake(x, 1.0, channel_axis=channel_axis), x)
+        return y[-len(period) :], pull(x)[0][-len(period) :]
+
+    assert_same_bits(ending(period, 2**31 // period.size + 2), ending(period, 2))
+
+
+@pytest.mark.huge
+def test_a_convolution_of_two_billion_samples(rng):
+    """Small integers, whose sums are exact in any order."""
+    period, kernel = (
+        jnp.asarray(rng.integers(-2, 3, shape), "bfloat16")
+        for shape in [(1536, 192), (3, 192, 192)]
+    )
+
+    @partial(jax.jit, static_argnums=1)
+    def ending(period, repeats):
+        x = repeated(period, repeats)
+        y, pull = jax.vjp(lambda x: jaxkern.conv1d(x, kernel, dilation=9, implementation="ffi"), x)
         return y[-len(period) :], pull(x)[0][-len(period) :]
 
     assert_same_bits(ending(period, 2**31 // period.size + 2), ending(period, 2))

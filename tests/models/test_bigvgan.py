@@ -9,7 +9,15 @@ import pytest
 
 import torch_reference as reference
 from jaxkern.models import bigvgan
-from support import TINY, assert_close, assert_same_bits, implementations, kernels_in, normal
+from support import (
+    TINY,
+    assert_close,
+    assert_same_bits,
+    implementations,
+    is_hopper,
+    kernels_in,
+    normal,
+)
 
 torch = reference.torch
 
@@ -209,29 +217,47 @@ def mel_loss(rng):
     return lambda g, **options: abs(bigvgan.mel_spectrogram(g(mel, **options), SMALL) - mel).mean()
 
 
-def test_fine_tuning_with_optax(rng, tmp_path):
+def fine_tune(loss, steps, implementation):
     optax = pytest.importorskip("optax")
-    loss, optimizer = mel_loss(rng), optax.adam(5e-4)
+    optimizer = optax.adam(5e-4)
 
-    def train(steps, implementation):
-        @jax.jit
-        def step(generator, state):
-            value, gradients = jax.value_and_grad(loss)(generator, implementation=implementation)
-            updates, state = optimizer.update(gradients, state)
-            return optax.apply_updates(generator, updates), state, value
+    @jax.jit
+    def step(generator, state):
+        value, gradients = jax.value_and_grad(loss)(generator, implementation=implementation)
+        updates, state = optimizer.update(gradients, state)
+        return optax.apply_updates(generator, updates), state, value
 
-        generator, losses = bigvgan.init(jax.random.key(0), SMALL), []
-        state = optimizer.init(generator)
-        for _ in range(steps):
-            generator, state, value = step(generator, state)
-            losses.append(float(value))
-        return generator, losses
+    generator, losses = bigvgan.init(jax.random.key(0), SMALL), []
+    state = optimizer.init(generator)
+    for _ in range(steps):
+        generator, state, value = step(generator, state)
+        losses.append(float(value))
+    return generator, np.array(losses)
 
-    generator, losses = train(50, "ffi")
+
+def test_fine_tuning_with_optax(rng, tmp_path):
+    loss = mel_loss(rng)
+    generator, losses = fine_tune(loss, 50, "ffi")
     assert losses[-1] < 0.8 * losses[0]
-    np.testing.assert_allclose(losses[:3], train(3, "xla")[1], 1e-4)
+    np.testing.assert_allclose(losses[:3], fine_tune(loss, 3, "xla")[1], 1e-4)
     bigvgan.save(generator, tmp_path)
     assert_same_bits(bigvgan.load(tmp_path), generator)
+
+
+def test_fine_tuning_on_the_convolutions_kernels_follows_xla_s_curve(rng, every_kernel):
+    """The loss is smooth, so that rounding alone does not part the curves."""
+    mel = normal(rng, (2, 64, 8))
+    target = jnp.tanh(random_generator(rng, SMALL)(mel) * 4)
+
+    def loss(generator, implementation=None):
+        return jnp.mean((generator(mel, implementation=implementation) - target) ** 2)
+
+    with jax.default_matmul_precision("default"):
+        (generator, ours), (_, xla_s) = (fine_tune(loss, 300, each) for each in (None, "xla"))
+        kernels = kernels_in(jax.jit(jax.grad(loss)).lower(generator))
+    assert {"conv1d", "conv1d_weight_gradient"} <= kernels or not is_hopper()
+    assert ours[-1] < 0.3 * ours[0]
+    np.testing.assert_allclose(ours, xla_s, 0.02)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:flax")

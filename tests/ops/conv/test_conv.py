@@ -95,7 +95,7 @@ def test_those_sizes_take_every_tile(rng):
         compiled = passes.lower(g, *operands).compile()
         names |= {name for name, _ in kernel_times(compiled, jax.device_put([g, *operands]))}
     kinds = "conv_kernel", "weight_gradient_kernel", "add_parts_kernel", "direct_kernel"
-    assert [sum(kind in name for name in names) for kind in kinds] == [9, 6, 6, 0]
+    assert [sum(kind in name for name in names) for kind in kinds] == [9, 5, 5, 0]
 
 
 @pytest.mark.gpu

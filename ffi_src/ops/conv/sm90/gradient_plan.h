@@ -12,8 +12,8 @@
 namespace jaxkern::sm90 {
 
 // Each box is a slot. Large tiles load least, and small ones have fewer partial sums to add.
-inline constexpr std::array<TileShape, 6> kGradientTiles{
-    {{2, 192}, {4, 96}, {4, 64}, {2, 128}, {2, 96}, {2, 64}}};
+inline constexpr std::array<TileShape, 5> kGradientTiles{
+    {{2, 192}, {4, 96}, {2, 128}, {2, 96}, {2, 64}}};
 
 inline constexpr int kMostGradientStages = 8;
 inline constexpr int kGradientHeaderBytes = 5120;  // for the barriers and the constant operands

@@ -1,0 +1,140 @@
+"""The convolutions of real speech models, against onnxruntime and transformers.
+
+Weights, inputs and results are kept in pytest's cache, so only the first run needs the Hub.
+"""
+
+import json
+from functools import partial
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import torch_reference as reference
+from jaxkern import conv1d, conv_transpose1d
+from support import PLATFORM, TF32, assert_close, kernels_in
+
+pytestmark = [pytest.mark.weights, pytest.mark.xdist_group("weights")]
+torch = reference.torch
+
+VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+PHONEMES = "^h_ə_l_ˈ_o_ʊ_$"
+CHIRP = np.sin(np.linspace(0, 70, 4000) ** 2, dtype=np.float32) / 2
+
+
+def record_piper():
+    """The decoder's input is the latent frames of one spoken word."""
+    hub, onnx, runtime = map(pytest.importorskip, ("huggingface_hub", "onnx", "onnxruntime"))
+    download = partial(hub.hf_hub_download, "rhasspy/piper-voices")
+    model = onnx.load(download(VOICE))
+    ids = json.loads(Path(download(f"{VOICE}.json")).read_bytes())["phoneme_id_map"]
+    first = next(node for node in model.graph.node if node.name == "/dec/conv_pre/Conv")
+    model.graph.output.add(name=first.input[0])
+    feeds = {
+        "input": np.int64([[ids[phoneme][0] for phoneme in PHONEMES]]),
+        "input_lengths": np.int64([len(PHONEMES)]),
+        "scales": np.float32([0, 1, 0]),  # no noise
+    }
+    wave, latent = runtime.InferenceSession(model.SerializeToString()).run(None, feeds)
+    weights = {
+        tensor.name.removeprefix("dec."): onnx.numpy_helper.to_array(tensor)
+        for tensor in model.graph.initializer
+        if tensor.name.startswith("dec.")
+    }
+    return {"x": latent, "y": wave.reshape(1, 1, -1), **weights}
+
+
+def piper(x, weights, **options):
+    def conv(x, name, **more):
+        kernel, bias = weights[f"{name}.weight"].T, weights.get(f"{name}.bias")
+        return conv1d(x, kernel, bias=bias, **more, **options)
+
+    def block(x, index, dilations):
+        for layer, dilation in enumerate(dilations):
+            x = conv(leaky(x), f"resblocks.{index}.convs.{layer}", dilation=dilation, residual=x)
+        return x
+
+    leaky = partial(jax.nn.leaky_relu, negative_slope=0.1)
+    x = conv(x, "conv_pre")
+    for stage, rate in enumerate([8, 8, 4]):
+        kernel, bias = weights[f"ups.{stage}.weight"], weights[f"ups.{stage}.bias"]
+        x = conv_transpose1d(
+            leaky(x),
+            kernel.transpose(2, 0, 1),
+            stride=rate,
+            bias=bias,
+            padding=rate // 2,
+            **options,
+        )
+        x = sum(block(x, 3 * stage + n, d) for n, d in enumerate([(1, 2), (2, 6), (3, 12)])) / 3
+    return jnp.tanh(conv(jax.nn.leaky_relu(x), "conv_post"))
+
+
+def record_torch(module, x):
+    weights = {name: value.float().numpy() for name, value in module.state_dict().items()}
+    with torch.no_grad():
+        return {"x": x, "y": module.double()(reference.tensor(x)).numpy(), **weights}
+
+
+def record_whisper():
+    transformers, name = pytest.importorskip("transformers"), "openai/whisper-tiny"
+    encoder = transformers.AutoModel.from_pretrained(name).encoder
+    front = torch.nn.Sequential(encoder.conv1, torch.nn.GELU(), encoder.conv2, torch.nn.GELU())
+    features = transformers.AutoFeatureExtractor.from_pretrained(name)(CHIRP, sampling_rate=16000)
+    return record_torch(front, np.float32(features.input_features)[..., :101])
+
+
+def whisper(x, weights, **options):
+    for name, stride in (("0", 1), ("2", 2)):
+        kernel, bias = weights[f"{name}.weight"].T, weights[f"{name}.bias"]
+        x = conv1d(x, kernel, bias=bias, activation="gelu_erf", stride=stride, padding=1, **options)
+    return x
+
+
+def record_wav2vec2():
+    model = pytest.importorskip("transformers").AutoModel.from_pretrained(
+        "facebook/wav2vec2-base-960h"
+    )
+    return record_torch(
+        torch.nn.Sequential(*model.feature_extractor.conv_layers), CHIRP[None, None]
+    )
+
+
+def wav2vec2(x, weights, **options):
+    conv = partial(conv1d, padding="VALID", **options)
+    x = jax.nn.standardize(conv(x, weights["0.conv.weight"].T, stride=5), axis=1)
+    x = x * weights["0.layer_norm.weight"] + weights["0.layer_norm.bias"]
+    x = jax.nn.gelu(x, approximate=False)
+    for layer in range(1, 7):
+        x = conv(x, weights[f"{layer}.conv.weight"].T, stride=2, activation="gelu_erf")
+    return x
+
+
+MODELS = {piper: record_piper, whisper: record_whisper, wav2vec2: record_wav2vec2}
+
+
+@pytest.fixture
+def recording(pytestconfig, model):
+    """The input `x` and the result `y`, with channels first, and the weights."""
+    file = pytestconfig.cache.mkdir("speech") / f"{model.__name__}.npz"
+    if not file.exists():
+        try:
+            np.savez(draft := file.with_suffix(".draft.npz"), **MODELS[model]())
+        except OSError as error:
+            pytest.skip(f"cannot download {model.__name__}: {error}")
+        draft.replace(file)
+    with np.load(file) as stored:
+        return dict(stored)
+
+
+@pytest.mark.parametrize("model", MODELS, ids=lambda model: model.__name__)
+@pytest.mark.parametrize("implementation", ["ffi", "xla"])
+def test_the_result(every_kernel, recording, model, implementation):
+    x, y = recording.pop("x").mT, recording.pop("y").mT
+    is_kernel = implementation == "ffi"
+    f = partial(model, implementation=implementation, precision=None if is_kernel else "highest")
+    compiled = jax.jit(f).lower(x, recording).compile()
+    assert kernels_in(compiled) == ({"conv1d"} if is_kernel else set())
+    assert_close(compiled(x, recording), y, TF32 if is_kernel and PLATFORM == "cuda" else 2e-5)
