@@ -20,7 +20,7 @@ pytestmark = [pytest.mark.weights, pytest.mark.xdist_group("weights")]
 torch = reference.torch
 
 VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
-PHONEMES = "^h_ə_l_ˈ_o_ʊ_$"
+PHONEMES = "^h_ə_l_o_ʊ_$"
 CHIRP = np.sin(np.linspace(0, 70, 4000) ** 2, dtype=np.float32) / 2
 
 
@@ -82,8 +82,10 @@ def record_whisper():
     transformers, name = pytest.importorskip("transformers"), "openai/whisper-tiny"
     encoder = transformers.AutoModel.from_pretrained(name).encoder
     front = torch.nn.Sequential(encoder.conv1, torch.nn.GELU(), encoder.conv2, torch.nn.GELU())
-    features = transformers.AutoFeatureExtractor.from_pretrained(name)(CHIRP, sampling_rate=16000)
-    return record_torch(front, np.float32(features.input_features)[..., :101])
+    audio, window = transformers.audio_utils, np.hanning(401)[:-1]
+    filters = transformers.AutoFeatureExtractor.from_pretrained(name).mel_filters
+    logs = audio.spectrogram(CHIRP, window, 400, 160, power=2, mel_filters=filters, log_mel="log10")
+    return record_torch(front, np.float32(logs.clip(logs.max() - 8)[None] / 4 + 1))
 
 
 def whisper(x, weights, **options):
