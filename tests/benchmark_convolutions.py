@@ -22,11 +22,11 @@ torch.backends.cudnn.benchmark = True
 
 
 def ours(layer, dtype, mode):
-    """The kernels and the formula, each as a function of nothing."""
-    case = convolutions.case(layer, dtype, mode)
+    """Functions of nothing: the default and, for a tuned layer, the formula."""
+    case = replace(convolutions.case(layer, dtype, mode), baseline=None)
     arguments = [argument.sample(seed) for seed, argument in enumerate(case.arguments())]
-    formula = replace(case, baseline=None).program("xla")
-    programs = [f.lower(*arguments).compile() for f in (case.program(None), formula)]
+    implementations = [None, "xla"] if layer in convolutions.TUNED else [None]
+    programs = [case.program(each).lower(*case.structs()).compile() for each in implementations]
     return [lambda f=f: jax.block_until_ready(f(*arguments)) for f in programs]
 
 
@@ -62,8 +62,9 @@ if __name__ == "__main__":
     print(f"# Convolutions beside torch on an {torch.cuda.get_device_name()}\n")
     print("Printed by `tests/benchmark_convolutions.py`; see [the method](../speed.md#peers).")
     print(f"Times are in µs, with jax {jax.__version__} and torch {torch.__version__}.\n")
-    print("| case | pass | dtype | jaxkern | its formula | torch |")
+    print("| case | pass | dtype | torch | jaxkern | its formula |")
     print("| --- | --- | --- | --: | --: | --: |")
     for (layer, dtype, mode), entrants in zip(rows, compiled, strict=True):
-        times = median_microseconds([*entrants, theirs(layer, dtype, mode)])
-        print(f"| {' | '.join([layer.label, mode, dtype, *(f'{t:.0f}' for t in times)])} |")
+        times = median_microseconds([theirs(layer, dtype, mode), *entrants])
+        cells = [layer.label, mode, dtype, *(f"{time:.0f}" for time in times), ""][:6]
+        print(f"| {' | '.join(cells)} |")

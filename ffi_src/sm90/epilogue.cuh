@@ -60,7 +60,7 @@ EpilogueMaps make_epilogue_maps(const Epilogue& out, int parts = 1) {
 
 // A consumer has kBoxesDown rows of boxes, of kColumns. Those are a multiple of 64, or all there
 // are. A warp may have kStagings stores in flight. Only a tile that is never gated takes a
-// residual, which must be of type T.
+// residual. Then that and the results must be of type T.
 template <class T, int kColumns, int kStagings, int kBoxesDown = 1, bool kMayBeGated = true>
 class TileEpilogue {
  public:
@@ -99,6 +99,8 @@ class TileEpilogue {
     }
   }
 
+  // kIsLinear promises that `out.is_linear()`.
+  template <bool kIsLinear = false>
   __device__ __forceinline__ void finish(const Sums& sums) {
     if (has_bias()) {
       sync_consumer(consumer_);  // the last tile's have been read
@@ -108,7 +110,7 @@ class TileEpilogue {
     if constexpr (kMayBeGated) {
       if (tile_.row < out_.m) finish_gated(sums);
     } else {
-      if (tile_.row < rows()) finish_plain(sums);
+      if (tile_.row < rows()) kIsLinear ? finish_linear(sums) : finish_plain(sums);
       __syncwarp();  // so that the compiler keeps the main loop's state in uniform registers
     }
   }
@@ -130,7 +132,9 @@ class TileEpilogue {
       tile.store(values, tile.maps_.z[side], tile.out_.z[side], column);
     }
     __device__ __forceinline__ void add_residual(Values& values) const {
-      if constexpr (!kMayBeGated) tile.add_residual(values, box, column);
+      if constexpr (!kMayBeGated) {
+        if (tile.out_.residual.data) tile.add_residual(values, box, column);
+      }
     }
     __device__ __forceinline__ void store(const Values& values) const {
       tile.store(values, tile.maps_.y, tile.out_.y, column);
@@ -191,6 +195,25 @@ class TileEpilogue {
     }
   }
 
+  // What `Epilogue::finish` comes to with no activation and nothing to save. Its tests of those
+  // options each wait for a load and a branch, which is most of a box's time.
+  __device__ __forceinline__ void finish_linear(const Sums& sums) {
+    constexpr int kBoxes = kBoxesDown * kBoxesAcross;
+    const int rows = this->rows(), columns = this->columns();
+    const bool has_residual = out_.residual.data;
+#pragma unroll
+    for (int box = 0; box < kBoxes; ++box) {
+      const int column = tile_.column + box % kBoxesAcross * kBox;
+      if (box > 0 && box % kBoxesAcross == 0 && (tile_.row += kBox) >= rows) return;
+      if (box % kBoxesAcross > 0 && column >= columns) continue;
+      Values z;
+      take<0, kBoxes>(sums, box, [&](int i, float x) { z[i] = x; });
+      if (has_residual) add_residual(z, box, column);
+      store(z, maps_.y, out_.y, column);
+      if (!kIsHalf) __syncwarp();  // or the compiler keeps the biases for the next row, and spills
+    }
+  }
+
   __device__ __forceinline__ int rows() const { return out_.m; }
   __device__ __forceinline__ int columns() const { return out_.n; }
   __device__ __forceinline__ bool has_bias() const { return out_.bias[0].data; }
@@ -240,7 +263,6 @@ class TileEpilogue {
   }
 
   __device__ __forceinline__ void add_residual(Values& values, int box, int column) {
-    if (!out_.residual.data) return;
     if constexpr (kIsHalf) {
       add_staged_residual(values, box, column);
     } else {
@@ -279,8 +301,13 @@ class TileEpilogue {
   __device__ __forceinline__ void store(const Values& values, const CUtensorMap& map,
                                         const Matrix& matrix, int column) {
     if constexpr (kIsHalf) {
-      if (!out_.float_result) return store_halves(values, map, column);
+      if (!kMayBeGated || !out_.float_result) return store_halves(values, map, column);
     }
+    store_floats(values, matrix, column);
+  }
+
+  __device__ __forceinline__ void store_floats(const Values& values, const Matrix& matrix,
+                                               int column) const {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       for_each_pair(matrix, column, h, [&](int j, float2& to) {

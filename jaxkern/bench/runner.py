@@ -61,7 +61,7 @@ def run(cases: Sequence[tuple[str, Case]], advance: Callable[[], None]) -> Itera
     for _, case in cases:
         if on_gpu() and case.audio_seconds:
             # Other threads would disturb its choice among cuDNN's kernels, which it then keeps.
-            case.program(case.implementation).lower(*case.structs()).compile()
+            case.program("xla").lower(*case.structs()).compile()
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         compiled = list(pool.map(compile_case, [case for _, case in cases]))
     for (op, case), programs in zip(cases, compiled, strict=True):

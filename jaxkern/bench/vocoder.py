@@ -107,21 +107,37 @@ def gpu_table() -> Iterator[Case]:
 
 def profile(dtype: DTypeLike) -> list[dict[str, float]]:
     """Microseconds by kind of kernel, for each stage. One starts at its first activation."""
-    case = generator(LARGE, 1, 2048, dtype, "forward")
-    arguments = [argument.sample(seed) for seed, argument in enumerate(case.arguments())]
     stages: list[dict[str, float]] = [defaultdict(float) for _ in LARGE["upsample_rates"]]
     seen = 0
-    for name, microseconds in kernel_times(case.program("ffi"), arguments):
-        kind = _kind(name)
+    for kind, microseconds in _kernels(generator(LARGE, 1, 2048, dtype, "forward")):
         seen += kind == "activation"
         stage = min(max(seen - 1, 0) // ACTIVATIONS_PER_STAGE, len(stages) - 1)
         stages[stage][kind] += microseconds
     return stages
 
 
+def profile_gradient(dtype: DTypeLike) -> dict[str, float]:
+    """Microseconds by kind of kernel, for the forward pass and the gradient together."""
+    times: dict[str, float] = defaultdict(float)
+    for kind, microseconds in _kernels(generator(LARGE, 4, 256, dtype, "forward + gradient")):
+        times[kind] += microseconds
+    return times
+
+
+def _kernels(case: Case) -> list[tuple[str, float]]:
+    """The kind and the microseconds of each, from the median of five calls."""
+    arguments = [argument.sample(seed) for seed, argument in enumerate(case.arguments())]
+    program = case.program("ffi").lower(*case.structs()).compile()
+    calls = [kernel_times(program, arguments) for _ in range(5)]
+    median = sorted(calls, key=lambda call: sum(time for _, time in call))[2]
+    return [(_kind(name), time) for name, time in median]
+
+
 def _kind(kernel: str) -> str:
     if "fusion" in kernel:
         return "other"
+    if any(word in kernel for word in ("weight_gradient", "add_parts", "split_kernel")):
+        return "weight gradient"
     if any(word in kernel for word in ("conv", "gemm", "xmma", "cutlass", "grad")):
         return "convolution"
     return "activation" if "jaxkern" in kernel else "other"
@@ -130,6 +146,7 @@ def _kind(kernel: str) -> str:
 if __name__ == "__main__":
     print(jax.devices()[0].device_kind)
     for precision in ("float32", "bfloat16"):
-        for stage, times in enumerate(profile(precision), 1):
+        stages = {f"stage {n}": times for n, times in enumerate(profile(precision), 1)}
+        for name, times in {**stages, "with the gradient": profile_gradient(precision)}.items():
             parts = (f"{kind} {t:.0f} µs" for kind, t in sorted(times.items()))
-            print(f"{precision} stage {stage}: {', '.join(parts)}")
+            print(f"{precision} {name}: {', '.join(parts)}")

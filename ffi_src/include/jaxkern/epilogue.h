@@ -19,8 +19,11 @@ struct Epilogue {
   Matrix residual;                // like y, or null
 
   JAXKERN_INLINE bool gated() const { return nonlinearity.gated; }
-  JAXKERN_INLINE int sides() const {
-    return nonlinearity.sides();
+  JAXKERN_INLINE int sides() const { return nonlinearity.sides(); }
+
+  // Whether `finish` does no more than add the residual and store y.
+  JAXKERN_INLINE bool is_linear() const {
+    return nonlinearity.activation == Activation::kNone && !gated() && y.data && !z[0].data;
   }
 
   // Finishes a thread's kCount elements of y. `Fragment` has:

@@ -83,19 +83,36 @@ def test_every_tile(rng, layer, dtype):
     layer.check(rng, dtype)
 
 
+@partial(jax.jit, static_argnames="activation")
+def there_and_back(g, x, kernel, *_, activation):
+    """The second convolution takes the tile of the first one's gradient."""
+    return ours(x, kernel, activation=activation), ours(g, kernel.mT, activation=activation)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", FLOATS)
+@layers(*(layer(*sizes) for sizes in CONVOLUTION_SIZES))
+def test_every_tile_activates(rng, layer, dtype):
+    operands, g = layer.sample(rng, dtype)
+    linear, activated = (there_and_back(g, *operands, activation=a) for a in (None, "relu"))
+    assert_close(activated, jax.tree.map(jax.nn.relu, linear), 0)
+
+
 @pytest.mark.gpu
 def test_those_sizes_take_every_tile(rng):
     if not is_hopper():
         pytest.skip("needs the Hopper kernels")
+
+    def passes(f, g, *xs):
+        return f(*xs), jax.vjp(f, *xs)[1](g), there_and_back(g, *xs, activation="relu")
+
     names = set()
     for sizes in CONVOLUTION_SIZES:
         operands, g = layer(*sizes).sample(rng, "bfloat16")
-        f = layer(*sizes).function()
-        passes = jax.jit(lambda g, *xs, f=f: (f(*xs), jax.vjp(f, *xs)[1](g)))
-        compiled = passes.lower(g, *operands).compile()
+        compiled = jax.jit(partial(passes, layer(*sizes).function())).lower(g, *operands).compile()
         names |= {name for name, _ in kernel_times(compiled, jax.device_put([g, *operands]))}
     kinds = "conv_kernel", "weight_gradient_kernel", "add_parts_kernel", "direct_kernel"
-    assert [sum(kind in name for name in names) for kind in kinds] == [9, 5, 5, 0]
+    assert [sum(kind in name for name in names) for kind in kinds] == [18, 5, 5, 0]
 
 
 @pytest.mark.gpu

@@ -161,15 +161,8 @@ __device__ __forceinline__ void multiply_tile(const Parameters& p, float (&sums)
   p.plan.resident ? void(weights.phase = 0) : weights.release_previous();
 }
 
-// The second consumer starts that many cycles after the first could. The lag lasts, so that each
-// one's epilogue falls during the other's products.
-__device__ __forceinline__ void trail(const SignalRing& signal, unsigned cycles) {
-  signal.acquire();
-  for (const unsigned start = clock(); unsigned(clock()) - start < cycles;) __nanosleep(20);
-  __syncwarp();
-}
-
-template <class T, class Tile>
+// One kernel with both epilogues would spill registers.
+template <class T, class Tile, bool kIsLinear>
 __global__ void __launch_bounds__(kThreads, 1) conv_kernel(const __grid_constant__ Parameters p) {
   extern __shared__ Header header[];
   const ForwardPlan& plan = p.plan;
@@ -193,7 +186,6 @@ __global__ void __launch_bounds__(kThreads, 1) conv_kernel(const __grid_constant
     if (warp == 1 && cute::elect_one_sync()) load_weights<T, Tile>(p, weights);
   } else {
     Registers::take_as_consumer();
-    if (consumer == 1) trail(signal, plan.stagger);
     auto* const stagings = reinterpret_cast<Staging*>(weights.stages + plan.weights.bytes());
     TileEpilogue<T, Tile::kColumns, kStagings, Tile::kBoxes, /*kMayBeGated=*/false> epilogue(
         p.out, p.results, stagings + (warp - kWarpgroupWarps) * plan.stagings,
@@ -207,7 +199,7 @@ __global__ void __launch_bounds__(kThreads, 1) conv_kernel(const __grid_constant
       } else if constexpr (Element<T>::kMayBeMnMajor) {
         multiply_tile<T, Major::MN>(p, sums, consumer, work.turn, signal, weights);
       }
-      epilogue.finish(sums);
+      epilogue.template finish<kIsLinear>(sums);
     }
     epilogue.drain();
   }
@@ -245,8 +237,10 @@ void conv1d(Executor stream, const ConvArgs& args) {
     const Parameters parameters = make_parameters<T>(args, plan);
     const Grid grid{std::min(parameters.schedule.count(), multiprocessors), kThreads,
                     size_t(plan.shared_bytes())};
-    dispatch_tile<kForwardTiles>(
-        plan.tile, [&]<class Tile>() { launch(conv_kernel<T, Tile>, grid, stream, parameters); });
+    dispatch_tile<kForwardTiles>(plan.tile, [&]<class Tile>() {
+      launch(args.out.is_linear() ? conv_kernel<T, Tile, true> : conv_kernel<T, Tile, false>, grid,
+             stream, parameters);
+    });
   });
 }
 

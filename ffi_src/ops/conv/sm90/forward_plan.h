@@ -21,9 +21,8 @@ struct ForwardPlan {
   int signal_boxes, signal_box_lines;  // the copies that fill a stage
   int weight_box_lines;
   RingShape signal, weights;
-  int stagings;     // for each consumer warp
-  bool resident;    // whether the ring holds all the weights, which are then loaded once
-  int stagger = 0;  // the cycles by which the second consumer trails the first
+  int stagings;   // for each consumer warp
+  bool resident;  // whether the ring holds all the weights, which are then loaded once
 
   int shared_bytes() const;
 };
