@@ -42,11 +42,13 @@ TUNED = [
     Layer(1, 441344, 96, 96, 7, 9),
     Layer(1, 524288, 24, 24, 7),
     Layer(1, 6896, 768, 384, 16, upsampling=8),
+    Layer(16, 32, 512, 256, 16, upsampling=8),
 ]
 # No tile and no rule was fitted to these.
 HELD_BACK = [
     Layer(1, 800, 80, 512, 7, source="HiFi-GAN"),
-    Layer(16, 32, 512, 256, 16, upsampling=8, source="HiFi-GAN"),
+    Layer(176, 28, 512, 1024, 5, stride=3, source="HiFi-GAN"),
+    Layer(32, 28, 1024, 512, 7, source="DAC"),
     Layer(16, 2048, 128, 128, 11, 5, source="HiFi-GAN"),
     Layer(1, 102400, 64, 32, 4, upsampling=2, source="HiFi-GAN"),
     Layer(16, 8192, 32, 32, 7, 3, source="HiFi-GAN"),

@@ -10,13 +10,21 @@ from jax.core import min_dim
 
 from jaxkern._core.custom_call import call_target
 from jaxkern._core.manifest import Target
-from jaxkern.ops.conv.choice import Layout, forward_layout, weight_gradient_layout
+from jaxkern.ops.conv.choice import (
+    CHUNK_STEPS,
+    TILE_COLUMNS,
+    TILE_STEPS,
+    Layout,
+    forward_layout,
+    packed_periods,
+    weight_gradient_layout,
+)
 from jaxkern.ops.conv.convolution import Convolution, WeightGradient, Window
 from jaxkern.ops.conv.folding import count_lines, pad_axis, resize, to_lines
 
 # The weights' gradient needs a set of sums for each split of time. A split is never shorter than
-# this, and the tiles round each set up to at most so many more rows and columns.
-MIN_SPLIT, MAX_PARTIAL_SUMS, TILE_ROWS, TILE_COLUMNS = 128, 20 << 20, 512, 192
+# this, and the tiles round each set up to at most TILE_ROWS and TILE_COLUMNS more.
+MIN_SPLIT, MAX_PARTIAL_SUMS, TILE_ROWS = 128, 20 << 20, 512
 CACHE_LINE = 32  # in floats: each piece of the workspace starts on one
 
 
@@ -28,29 +36,35 @@ def call_convolution(*operands: Array, target: Target, conv: Convolution) -> lis
     # Tensor cores read TF32 only along the sum.
     transposed = x.dtype == jnp.float32 or (conv.transposed and not layout.folding)
     kernel = _arrange_kernel(conv.inputs_first(kernel), layout)
-    arranged = [_arrange(x, layout.x_steps, layout.inputs), kernel.mT if transposed else kernel]
+    x = _arrange(x, layout.x_steps, layout.inputs)
 
     # Each phase of y must have as many lines as the others.
-    phases = layout.window.upsampling
-    lines = count_lines(count_lines(conv.length, layout.y_steps), phases) * phases
+    window, clips = layout.window, x.shape[0]
+    lines = count_lines(conv.length, layout.y_steps * window.upsampling) * window.upsampling
+    if periods := packed_periods(window, x.shape[1], (clips, lines, layout.outputs), TILE_STEPS):
+        x, lines = _pack(x, periods * window.stride), periods * window.upsampling
+    y_shape = (1, clips * lines, layout.outputs) if periods else (clips, lines, layout.outputs)
+
+    arranged = [x, kernel.mT if transposed else kernel]
     if bias is not None:
         arranged.append(_pad_to(jnp.tile(bias, layout.y_steps), 0, layout.outputs))
     if residual is not None:
-        arranged.append(_pad_to(_arrange(residual, layout.y_steps, layout.outputs), 1, lines))
+        residual = _arrange(residual, layout.y_steps, layout.outputs)
+        arranged.append(_pad_to(residual, 1, lines).reshape(y_shape))
 
-    clips = math.prod(shape[:-2])
     results = call_target(
         target,
-        [jax.ShapeDtypeStruct((clips, lines, layout.outputs), x.dtype)] * (1 + conv.save),
+        [jax.ShapeDtypeStruct(y_shape, x.dtype)] * (1 + conv.save),
         *arranged,
-        **_attributes(layout.window),
+        **_attributes(window),
         transposed=transposed,
         bias=conv.bias,
         activation=conv.activation or "none",
         residual=conv.residual,
         save=conv.save,
     )
-    trimmed = (_pad_to(result, 2, layout.y_steps * shape[-1]) for result in results)
+    unpacked = (result.reshape(clips, lines, layout.outputs) for result in results)
+    trimmed = (_pad_to(result, 2, layout.y_steps * shape[-1]) for result in unpacked)
     return [resize(result, (clips, *shape[-2:])).reshape(shape) for result in trimmed]
 
 
@@ -60,10 +74,12 @@ def call_weight_gradient(
     kernel_shape = gradient.window.taps, x.shape[-1], g.shape[-1]
     layout = weight_gradient_layout(gradient.window, *kernel_shape[1:])
     x, g = _arrange(x, layout.x_steps, layout.inputs), _arrange(g, layout.y_steps, layout.outputs)
+    window = layout.window
+    if periods := packed_periods(window, x.shape[1], g.shape, CHUNK_STEPS):
+        x, g = _pack(x, periods * window.stride), _pack(g, periods * window.upsampling)
 
     # A weight that is folded into several places gets a term from each.
     dtype = jnp.float32 if layout.folding and layout.folding.periods > 1 else gradient.dtype
-    window = layout.window
     types = [
         jax.ShapeDtypeStruct((window.taps, layout.inputs, layout.outputs), dtype),
         *[jax.ShapeDtypeStruct((window.upsampling, layout.outputs), jnp.float32)] * gradient.bias,
@@ -82,6 +98,10 @@ def call_weight_gradient(
 def _arrange(signal: Array, steps: int, channels: int) -> Array:
     clips = signal.reshape(math.prod(signal.shape[:-2]), *signal.shape[-2:])
     return _pad_to(to_lines(clips, steps), 2, channels)
+
+
+def _pack(clips: Array, lines: int) -> Array:
+    return _pad_to(clips, 1, lines).reshape(1, clips.shape[0] * lines, clips.shape[2])
 
 
 def _arrange_kernel(kernel: Array, layout: Layout) -> Array:

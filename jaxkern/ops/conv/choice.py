@@ -12,7 +12,10 @@ from jaxkern.ops.conv.folding import Folding
 
 ALIGNMENT = 8  # TMA needs lines of 16-bit elements to start on multiples of 16 bytes
 BOX = 64  # channels that a kernel loads together. Each phase of a period must start on one.
-TILE_STEPS, MULTIPROCESSORS = 128, 132
+TILE_STEPS, CHUNK_STEPS = 128, 64  # the fewest that the two kernels take from a clip at once
+TILE_COLUMNS, MULTIPROCESSORS = 192, 132
+
+Shape = tuple[Any, ...]
 
 
 @dataclass(frozen=True)
@@ -38,12 +41,32 @@ class Layout:
 
 
 def kernel_pays(window: Window, y: ShapedArray) -> bool:
-    """A tile never spans two clips, so many very short ones would leave most of each idle."""
+    """Not on many short clips whose window is too long to pack them: tiles would be mostly idle."""
     if not all(isinstance(size, int) for size in y.shape):
         return True
     is_short = 3 * y.shape[-2] < TILE_STEPS * window.upsampling
-    tiles = math.prod(y.shape[:-2]) * window.upsampling * math.ceil(y.shape[-1] / 192)
-    return y.size > 0 and not (is_short and tiles > MULTIPROCESSORS)
+    is_long = 3 * window.reach > 2 * TILE_STEPS * window.period
+    return y.size > 0 and not (is_short and is_long and _fills_gpu(window, y.shape))
+
+
+def packed_periods(window: Window, x_steps: Any, y: Shape, tile_steps: int) -> int | None:
+    """A tile never spans two clips, so many short ones are better laid end to end as one.
+
+    Returns:
+        The periods from one clip's start to the next, such that no tap joins two. None if packing
+        would save too little.
+    """
+    if not all(isinstance(size, int) for size in (x_steps, *y)) or not _fills_gpu(window, y):
+        return None
+    last_x, last_y = (x_steps - 1) * window.upsampling, (y[-2] - 1) * window.stride
+    last = max(last_x + max(window.before, 0), last_y + max(window.reach - window.before, 0), 0)
+    periods = last // window.period + 1
+    return periods if 3 * periods <= 2 * tile_steps else None
+
+
+def _fills_gpu(window: Window, y: Shape) -> bool:
+    """Whether a tile for each clip would take more than one wave."""
+    return math.prod(y[:-2]) * window.upsampling * math.ceil(y[-1] / TILE_COLUMNS) > MULTIPROCESSORS
 
 
 def forward_layout(window: Window, inputs: int, outputs: int, dtype: Any) -> Layout:

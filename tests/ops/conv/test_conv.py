@@ -70,6 +70,22 @@ def test_random_layers(rng, seed):
     random_layer(rng, *sizes).check(rng, FLOATS[seed % 3])
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@layers(
+    layer(133, 1, 8, 8, 3),
+    layer(133, 9, 8, 8, 4, dilation=3, residual=True, activation="silu"),
+    layer(133, 7, 3, 2, 5, padding="CAUSAL"),
+    layer(133, 9, 8, 8, 3, padding=(-4, 9)),
+    layer(133, 9, 8, 8, 3, padding=(7, -5)),
+    layer(133, 11, 64, 8, 4, stride=3, residual=True),
+    layer(133, 11, 1, 8, 2, stride=5, padding="VALID"),
+    transposed(27, 4, 8, 64, 11, stride=5, padding=(0, -2)),
+    transposed(133, 3, 8, 3, 6, stride=2, padding=1),
+)
+def test_many_short_clips(rng, layer, dtype):
+    layer.check(rng, dtype)
+
+
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_activations(rng, activation, dtype):
@@ -147,7 +163,12 @@ def test_the_bias_s_gradient_over_400000_steps_is_rounded_once(rng, implementati
         assert_same_bits(pull(g, *operands), pull(g, *operands))
 
 
-@layers(layer(3, 9, 72, 8, 5), layer(3, 9, 3, 2, 4, stride=2), transposed(3, 5, 8, 3, 6, stride=2))
+@layers(
+    layer(3, 9, 72, 8, 5),
+    layer(140, 9, 8, 8, 5),
+    layer(3, 9, 3, 2, 4, stride=2),
+    transposed(3, 5, 8, 3, 6, stride=2),
+)
 @pytest.mark.parametrize("implementation", ["ffi", "xla"])
 def test_a_nan_stays_in_its_clip(rng, layer, implementation):
     (x, *weights), g = layer.sample(rng)
@@ -257,10 +278,14 @@ def test_a_large_gradient_is_three_kernels_and_no_convolution_of_xla_s(rng, laye
 
 
 @needs_cuda_build
-def test_none_leaves_many_tiny_clips_to_xla():
-    kernel = jnp.ones((3, 64, 64))
-    assert not kernels_in(lower_for("cuda", conv1d, jnp.ones((4096, 8, 64)), kernel))
-    assert kernels_in(lower_for("cuda", conv1d, jnp.ones((4, 8, 64)), kernel))
+def test_many_tiny_clips_are_packed_or_left_to_xla():
+    def lower(clips, dilation):
+        f = partial(conv1d, dilation=dilation)
+        return lower_for("cuda", f, jnp.ones((clips, 8, 64)), jnp.ones((3, 64, 64)))
+
+    assert f"tensor<1x{4096 * 9}x64xf32>" in lower(4096, 1).as_text()
+    assert not kernels_in(lower(4096, 100))
+    assert kernels_in(lower(4, 100))
 
 
 @pytest.mark.parametrize(("policy", "count"), [("dots_saveable", 2), ("nothing_saveable", 3)])
