@@ -9,10 +9,10 @@
 // order, so the bits never vary. Tensor cores bound wide layers, and memory narrow ones.
 #include <bit>
 
-#include "ops/conv/sm90/gradient_plan.h"
+#include "ops/conv/sm90/gradient_part.cuh"
+#include "ops/conv/sm90/gradient_sums.cuh"
 #include "ops/conv/sm90/high_and_low.h"
 #include "ops/conv/sm90/kernels.h"
-#include "ops/conv/sm90/signal.cuh"
 #include "sm90/ring.cuh"
 #include "sm90/roles.cuh"
 #include "sm90/wgmma.cuh"
@@ -20,16 +20,7 @@
 namespace jaxkern::sm90 {
 namespace {
 
-constexpr int kSliceLines = 16, kConsumerThreads = kConsumers * kWarpgroup, kAddThreads = 256;
-
-struct Parameters {
-  SignalMap x, y_cotangent;
-  GradientPlan plan;
-  int batch, inputs, outputs;
-  Matrix weights;
-  bool float_result;
-  float *bias, *partial_sums, *carries;  // the last two hold a tile for each part, and each block
-};
+constexpr int kSliceLines = 16;
 
 // The ring's stages follow it. Each has the cotangent's boxes, then the windows.
 struct alignas(1024) Header {
@@ -40,59 +31,10 @@ static_assert(sizeof(Header) == kGradientHeaderBytes);
 
 using ChunkRing = Ring<char, kMostGradientStages>;
 
-// Up to 64 rows of results.
-struct Destination {
-  void* data;
-  int rows, columns;
-  bool is_float;
-
-  __device__ __forceinline__ Destination of_lane(int lane) const {
-    const auto read = [&](auto value) { return __shfl_sync(kWholeWarp, value, lane); };
-    return {reinterpret_cast<void*>(read(reinterpret_cast<uint64_t>(data))), read(rows), columns,
-            bool(read(int{is_float}))};
-  }
-};
-
-// One tile, and the chunks of it that one block sums.
-template <class Tile>
-struct Part {
-  static constexpr int kSlots = kConsumers * Tile::kBoxes, kSums = Tile::kRows * Tile::kColumns;
-  int turn, column, first_slot, first_chunk, last_chunk;
-
-  __device__ __forceinline__ Part(const GradientPlan& plan, int index) {
-    const bool is_split = index >= plan.whole;
-    const int tile = is_split ? plan.whole + (index - plan.whole) % plan.rest : index;
-    const int piece = is_split ? (index - plan.whole) / plan.rest : 0;
-    const int pieces = is_split ? plan.splits : 1, each = plan.chunks / pieces;
-    first_slot = tile % plan.down * kSlots;
-    column = tile / plan.down % plan.across * Tile::kColumns;
-    turn = tile / plan.down / plan.across;
-    first_chunk = piece * each + min(piece, plan.chunks % pieces);
-    last_chunk = first_chunk + each + (piece < plan.chunks % pieces);
-  }
-
-  // Where the finished sums of the tile's slot number `index` belong.
-  template <class T>
-  __device__ __forceinline__ Destination destination(const Parameters& p, int index) const {
-    const Taps& taps = p.plan.taps;
-    const int slot = first_slot + index, columns = min(p.outputs - column, Tile::kColumns);
-    if (slot >= p.plan.slots) {
-      const bool is_bias = slot == p.plan.slots && p.bias;
-      return {p.bias + taps.y_phase(turn) * p.outputs + column, is_bias, columns, true};
-    }
-    const int window = slot / taps.group_size, tap = slot % taps.group_size;
-    const TapGroup group = taps.group(turn, window / p.plan.input_boxes);
-    const int input = window % p.plan.input_boxes * kBox, k = taps.stored(group, tap);
-    void* const data = p.float_result ? static_cast<void*>(p.weights.at<float>(k, input, column))
-                                      : p.weights.at<T>(k, input, column);
-    return {data, tap < group.count ? min(p.inputs - input, kBox) : 0, columns, p.float_result};
-  }
-};
-
 // Run by the whole first warp. Each lane loads one box of the cotangent or one window of the
 // signal.
 template <class Tile>
-__device__ __forceinline__ void load_chunks(const Parameters& p, ChunkRing ring) {
+__device__ __forceinline__ void load_chunks(const GradientParameters& p, ChunkRing ring) {
   constexpr int kBoxes = (Tile::kColumns + kBox - 1) / kBox;
   const GradientPlan& plan = p.plan;
   const int lane = threadIdx.x, box_bytes = plan.steps * kLineBytes;
@@ -176,88 +118,9 @@ __device__ __forceinline__ void multiply_chunks(const GradientPlan& plan, const 
   ring.release_previous();
 }
 
-// Adds the tile `earlier`, if there is one, and writes the total to a tile of the workspace. There,
-// each consumer's thread has quads of four sums, and the threads lie side by side.
-template <int kBoxes, int kCount>
-__device__ __forceinline__ void set_aside(float (&sums)[kBoxes][kCount], const float* earlier,
-                                          float* to) {
-  constexpr int kInFlight = 4;  // loads. More would spill registers.
-  const int thread = threadIdx.x - kWarpgroup;
-#pragma unroll
-  for (int first = 0; first < kBoxes * kCount / 4; first += kInFlight) {
-    float4 loaded[kInFlight] = {};
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      if (earlier)
-        loaded[i] =
-            reinterpret_cast<const float4*>(earlier)[(first + i) * kConsumerThreads + thread];
-    }
-#pragma unroll
-    for (int i = 0, quad = first; i < kInFlight; ++i, ++quad) {
-      float* const s = &sums[4 * quad / kCount][4 * quad % kCount];
-      reinterpret_cast<float4*>(to)[quad * kConsumerThreads + thread] = {
-          s[0] += loaded[i].x, s[1] += loaded[i].y, s[2] += loaded[i].z, s[3] += loaded[i].w};
-    }
-  }
-}
-
-// The row and the first column that a consumer's thread has of each 8 columns of a box. It has the
-// next column too, and both again 8 rows down.
-__device__ __forceinline__ int2 place_in_box(unsigned thread) {
-  const unsigned lane = thread % kWarp;
-  return make_int2(thread / kWarp % kWarpgroupWarps * 16 + lane / 4, lane % 4 * 2);
-}
-
-// Lane i of each four gives its word j to lane j, as that one's word i.
-__device__ __forceinline__ void transpose_in_fours(uint32_t (&words)[4]) {
-#pragma unroll
-  for (int bit = 1; bit <= 2; ++bit) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (i & bit) continue;
-      const bool is_upper = threadIdx.x & bit;
-      const uint32_t taken = __shfl_xor_sync(kWholeWarp, is_upper ? words[i] : words[i | bit], bit);
-      words[i] = is_upper ? taken : words[i];
-      words[i | bit] = is_upper ? words[i | bit] : taken;
-    }
-  }
-}
-
-// Every store fills whole sectors. For that, lanes trade their 16-bit results.
-template <class T, int kCount>
-__device__ __forceinline__ void store_box(const float (&sums)[kCount], const Destination& to,
-                                          int pitch) {
-  const auto [first_row, first_column] = place_in_box(threadIdx.x);
-#pragma unroll
-  for (int h = 0; h < 2; ++h) {
-    const int row = first_row + 8 * h, columns = row < to.rows ? to.columns : 0;
-    const float* const pairs = sums + 2 * h;  // 4 apart
-    if (to.is_float) {
-      auto* const line = reinterpret_cast<float2*>(static_cast<float*>(to.data) +
-                                                   int64_t{row} * pitch + first_column);
-#pragma unroll
-      for (int j = 0; j < kCount / 4; ++j) {
-        if (8 * j < columns) line[4 * j] = {pairs[4 * j], pairs[4 * j + 1]};
-      }
-    } else {
-      auto* const line = reinterpret_cast<uint4*>(static_cast<T*>(to.data) + int64_t{row} * pitch +
-                                                  4 * first_column);
-#pragma unroll
-      for (int j = 0; j < kCount / 4; j += 4) {
-        uint32_t words[4];
-#pragma unroll
-        for (int i = 0; i < 4; ++i)
-          words[i] = Element<T>::pack(pairs[4 * (j + i)], pairs[4 * (j + i) + 1]);
-        transpose_in_fours(words);
-        if (8 * j + 4 * first_column < columns) line[j] = {words[0], words[1], words[2], words[3]};
-      }
-    }
-  }
-}
-
 template <class T, class Tile>
-__device__ __forceinline__ void sum_part(const Parameters& p, const Header& header, int index,
-                                         int consumer, ChunkRing& ring) {
+__device__ __forceinline__ void sum_part(const GradientParameters& p, const Header& header,
+                                         int index, int consumer, ChunkRing& ring) {
   const GradientPlan& plan = p.plan;
   const Part<Tile> part(plan, index);
   const int segment = plan.carries ? kSegmentSteps / plan.steps : plan.chunks;
@@ -291,7 +154,7 @@ __device__ __forceinline__ void sum_part(const Parameters& p, const Header& head
 
 template <class T, class Tile>
 __global__ void __launch_bounds__(kThreads, 1)
-    weight_gradient_kernel(const __grid_constant__ Parameters p) {
+    weight_gradient_kernel(const __grid_constant__ GradientParameters p) {
   extern __shared__ Header header[];
   const int consumer = consumer_index();
   if (threadIdx.x == 0) header->barriers.init(kConsumers * kWarpgroupWarps);
@@ -315,55 +178,13 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
 }
 
-// A column of the block adds up one quad, mostly from the L2 cache. Each row takes some of the
-// parts.
-template <class T, class Tile>
-__global__ void __launch_bounds__(kAddThreads)
-    add_parts_kernel(const __grid_constant__ Parameters p) {
-  using Quad = Vector<float>;
-  constexpr int kQuads = Part<Tile>::kSums / 4, kAcross = Tile::kColumns / 8;
-  const int index = blockIdx.x * blockDim.x + threadIdx.x;
-  const int thread = index % kConsumerThreads, quad = index % kQuads / kConsumerThreads;
-  const Part<Tile> part(p.plan, p.plan.whole + index / kQuads);
-  const Destination to =
-      part.template destination<T>(p, thread / kWarpgroup * Tile::kBoxes + quad / kAcross);
-  const int row = place_in_box(thread).x, column = place_in_box(thread).y + quad % kAcross * 8;
-  const bool is_wanted = row < to.rows && column < to.columns;
-
-  Quad total{};
-  const auto add = [&](const Quad& sums) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) total[i] += sums[i];
-  };
-  const int splits = is_wanted ? p.plan.splits : 0;
-#pragma unroll 8
-  for (int split = threadIdx.y; split < splits; split += blockDim.y) {
-    add(Quad::load(p.partial_sums + 4 * (split * p.plan.rest * kQuads + index)));
-  }
-  __shared__ Quad totals[kAddThreads];
-  totals[threadIdx.y * blockDim.x + threadIdx.x] = total;
-  __syncthreads();
-  if (!is_wanted || threadIdx.y > 0) return;
-  for (int y = 1; y < blockDim.y; ++y) add(totals[y * blockDim.x + threadIdx.x]);
-#pragma unroll
-  for (int h = 0; h < 2; ++h) {
-    if (row + 8 * h >= to.rows) return;
-    const int64_t pair = (int64_t{row + 8 * h} * p.outputs + column) / 2;
-    if (to.is_float) {
-      static_cast<float2*>(to.data)[pair] = {total[2 * h], total[2 * h + 1]};
-    } else {
-      static_cast<uint32_t*>(to.data)[pair] = Element<T>::pack(total[2 * h], total[2 * h + 1]);
-    }
-  }
-}
-
 template <class T, class Tile>
 void launch_plan(Executor stream, WeightGradientArgs args, const GradientPlan& plan,
                  int multiprocessors) {
   constexpr int kSums = Part<Tile>::kSums;
   const int entries = args.batch * (plan.passes > 1 ? 2 : 1),
             split = plan.splits > 1 ? plan.rest : 0;
-  const Parameters parameters{
+  const GradientParameters parameters{
       SignalMap::make<T>(args.x, entries, args.x_steps, args.window.stride, plan.window_lines),
       SignalMap::make<T>(args.y_cotangent, entries, args.y_steps, args.window.upsampling,
                          plan.steps),

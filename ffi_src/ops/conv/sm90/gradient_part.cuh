@@ -1,0 +1,68 @@
+// One block's share of the weights' gradient, and where its results belong.
+#pragma once
+
+#include "ops/conv/sm90/gradient_plan.h"
+#include "ops/conv/sm90/signal.cuh"
+#include "sm90/roles.cuh"
+
+namespace jaxkern::sm90 {
+
+struct GradientParameters {
+  SignalMap x, y_cotangent;
+  GradientPlan plan;
+  int batch, inputs, outputs;
+  Matrix weights;
+  bool float_result;
+  float *bias, *partial_sums, *carries;  // the last two hold a tile for each part, and each block
+};
+
+// Up to 64 rows of results.
+struct Destination {
+  void* data;
+  int rows, columns;
+  bool is_float;
+
+  __device__ __forceinline__ Destination of_lane(int lane) const {
+    const auto read = [&](auto value) { return __shfl_sync(kWholeWarp, value, lane); };
+    return {reinterpret_cast<void*>(read(reinterpret_cast<uint64_t>(data))), read(rows), columns,
+            bool(read(int{is_float}))};
+  }
+};
+
+// One tile, and the chunks of it that one block sums.
+template <class Tile>
+struct Part {
+  static constexpr int kSlots = kConsumers * Tile::kBoxes, kSums = Tile::kRows * Tile::kColumns;
+  int turn, column, first_slot, first_chunk, last_chunk;
+
+  __device__ __forceinline__ Part(const GradientPlan& plan, int index) {
+    const bool is_split = index >= plan.whole;
+    const int tile = is_split ? plan.whole + (index - plan.whole) % plan.rest : index;
+    const int piece = is_split ? (index - plan.whole) / plan.rest : 0;
+    const int pieces = is_split ? plan.splits : 1, each = plan.chunks / pieces;
+    first_slot = tile % plan.down * kSlots;
+    column = tile / plan.down % plan.across * Tile::kColumns;
+    turn = tile / plan.down / plan.across;
+    first_chunk = piece * each + min(piece, plan.chunks % pieces);
+    last_chunk = first_chunk + each + (piece < plan.chunks % pieces);
+  }
+
+  // Where the finished sums of the tile's slot number `index` belong.
+  template <class T>
+  __device__ __forceinline__ Destination destination(const GradientParameters& p, int index) const {
+    const Taps& taps = p.plan.taps;
+    const int slot = first_slot + index, columns = min(p.outputs - column, Tile::kColumns);
+    if (slot >= p.plan.slots) {
+      const bool is_bias = slot == p.plan.slots && p.bias;
+      return {p.bias + taps.y_phase(turn) * p.outputs + column, is_bias, columns, true};
+    }
+    const int window = slot / taps.group_size, tap = slot % taps.group_size;
+    const TapGroup group = taps.group(turn, window / p.plan.input_boxes);
+    const int input = window % p.plan.input_boxes * kBox, k = taps.stored(group, tap);
+    void* const data = p.float_result ? static_cast<void*>(p.weights.at<float>(k, input, column))
+                                      : p.weights.at<T>(k, input, column);
+    return {data, tap < group.count ? min(p.inputs - input, kBox) : 0, columns, p.float_result};
+  }
+};
+
+}  // namespace jaxkern::sm90
