@@ -53,7 +53,7 @@ if __name__ == "__main__":
         (layer, dtype, mode)
         for layers, modes in (
             (convolutions.TUNED, TRAINING),
-            (convolutions.HELD_BACK, TRAINING[1:]),
+            (convolutions.HELD_BACK + convolutions.FITTED, TRAINING[1:]),
         )
         for dtype, mode, layer in product(dtypes, modes, layers)
     ]

@@ -34,6 +34,7 @@ GATED_SIZES = [(75, 200, 88), (4296, 136, 664), (1800, 520, 1016), (20, 9000, 16
 # Ragged (batch, steps, inputs, outputs, taps) that take every tile of the convolutions' kernels.
 CONVOLUTION_SIZES = [
     (1, 17001, 40, 24, 3),
+    (1, 12001, 88, 504, 3),
     (2, 17001, 24, 56, 3),
     (3, 9001, 136, 24, 3),
     (3, 33001, 40, 24, 3),

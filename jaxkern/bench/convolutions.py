@@ -47,16 +47,15 @@ TUNED = [
 # No tile and no rule was fitted to these.
 HELD_BACK = [
     Layer(1, 800, 80, 512, 7, source="HiFi-GAN"),
-    Layer(176, 28, 512, 1024, 5, stride=3, source="HiFi-GAN"),
-    Layer(32, 28, 1024, 512, 7, source="DAC"),
     Layer(16, 2048, 128, 128, 11, 5, source="HiFi-GAN"),
     Layer(1, 102400, 64, 32, 4, upsampling=2, source="HiFi-GAN"),
     Layer(16, 8192, 32, 32, 7, 3, source="HiFi-GAN"),
     Layer(16, 8192, 32, 1, 7, source="HiFi-GAN"),
     Layer(4, 44032, 1, 64, 7, source="DAC"),
     Layer(4, 44032, 64, 64, 1, source="DAC"),
-    Layer(4, 22016, 128, 256, 8, stride=4, source="DAC"),
+    Layer(8, 5504, 256, 512, 16, stride=8, source="DAC"),
     Layer(4, 688, 512, 1024, 16, stride=8, source="DAC"),
+    Layer(16, 60, 512, 512, 5, source="Kokoro"),
     Layer(1, 400, 1090, 1024, 3, source="Kokoro"),
     Layer(1, 8000, 256, 128, 12, upsampling=6, source="Kokoro"),
     Layer(1, 48001, 128, 22, 7, source="Kokoro"),
@@ -64,6 +63,13 @@ HELD_BACK = [
     Layer(8, 3000, 1280, 1280, 3, stride=2, source="Whisper"),
     Layer(8, 16000, 64, 128, 3, 256, source="WaveNet"),
     Layer(16, 800, 192, 384, 5, source="WaveNet"),
+    Layer(64, 32, 192, 384, 5, source="WaveNet"),
+]
+# A tile and the rule for short clips were fitted to these.
+FITTED = [
+    Layer(176, 28, 512, 1024, 5, stride=3, source="HiFi-GAN, fitted"),
+    Layer(32, 28, 1024, 512, 7, source="DAC, fitted"),
+    Layer(4, 22016, 128, 256, 8, stride=4, source="DAC, fitted"),
 ]
 
 
@@ -105,4 +111,4 @@ def table() -> Iterator[Case]:
 
 
 def layers_table() -> Iterator[Case]:
-    return (case(layer, jnp.bfloat16, "forward") for layer in HELD_BACK)
+    return (case(layer, jnp.bfloat16, "forward") for layer in HELD_BACK + FITTED)

@@ -40,13 +40,16 @@ class Layout:
         return self.folding.y_steps if self.folding else 1
 
 
-def kernel_pays(window: Window, y: ShapedArray) -> bool:
-    """Not on many short clips whose window is too long to pack them: tiles would be mostly idle."""
+def kernel_pays(window: Window, y: ShapedArray, *, is_forward: bool) -> bool:
+    """Many short clips need packing. That loses if their window is long, or if it is a forward pass
+    that cuDNN runs as it is."""
     if not all(isinstance(size, int) for size in y.shape):
         return True
-    is_short = 3 * y.shape[-2] < TILE_STEPS * window.upsampling
-    is_long = 3 * window.reach > 2 * TILE_STEPS * window.period
-    return y.size > 0 and not (is_short and is_long and _fills_gpu(window, y.shape))
+    if 3 * y.shape[-2] >= TILE_STEPS * window.upsampling or y.size == 0:
+        return y.size > 0
+    if is_forward and window.upsampling == window.dilation == 1:
+        return not _fills_gpu(window, y.shape, BOX)
+    return 3 * window.reach <= 2 * TILE_STEPS * window.period or not _fills_gpu(window, y.shape)
 
 
 def packed_periods(window: Window, x_steps: Any, y: Shape, tile_steps: int) -> int | None:
@@ -64,9 +67,9 @@ def packed_periods(window: Window, x_steps: Any, y: Shape, tile_steps: int) -> i
     return periods if 3 * periods <= 2 * tile_steps else None
 
 
-def _fills_gpu(window: Window, y: Shape) -> bool:
+def _fills_gpu(window: Window, y: Shape, columns: int = TILE_COLUMNS) -> bool:
     """Whether a tile for each clip would take more than one wave."""
-    return math.prod(y[:-2]) * window.upsampling * math.ceil(y[-1] / TILE_COLUMNS) > MULTIPROCESSORS
+    return math.prod(y[:-2]) * window.upsampling * math.ceil(y[-1] / columns) > MULTIPROCESSORS
 
 
 def forward_layout(window: Window, inputs: int, outputs: int, dtype: Any) -> Layout:

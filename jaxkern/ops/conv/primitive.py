@@ -121,7 +121,10 @@ class _ConvolutionKernel(Operation):
         conv = params["conv"]
         avals: Any = ctx.avals_in
         weights = _weights(conv)
-        _check_choice(platform, ctx, weights, conv.window, ctx.avals_out[0], **params)
+        y: Any = ctx.avals_out[0]
+        _check_choice(
+            platform, ctx, weights, kernel_pays(conv.window, y, is_forward=True), **params
+        )
         if not is_partitioned(ctx):
             call = partial(call_convolution, target=self.target, conv=conv)
             return mlir.lower_fun(call, multiple_results=True)(ctx, *operands)
@@ -181,7 +184,8 @@ class _WeightGradientKernel(Operation):
     ) -> Any:
         gradient = params["gradient"]
         avals: Any = ctx.avals_in
-        _check_choice(platform, ctx, Weights(), gradient.window, avals[1], **params)
+        pays = kernel_pays(gradient.window, avals[1], is_forward=False)
+        _check_choice(platform, ctx, Weights(), pays, **params)
         if not is_partitioned(ctx):
             call = partial(call_weight_gradient, target=self.target, gradient=gradient)
             return mlir.lower_fun(call, multiple_results=True)(ctx, *operands)
@@ -233,8 +237,7 @@ def _check_choice(
     platform: str,
     ctx: mlir.LoweringRuleContext,
     weights: Weights,
-    window: Any,
-    y: Any,
+    pays: bool,
     *,
     implementation: Implementation,
     **_: Any,
@@ -242,7 +245,7 @@ def _check_choice(
     """Raises `Uncovered` where `implementation=None` should take the formula."""
     if implementation is not None:
         return
-    if not (LIBRARIES[platform].runs_sm90(local_gpus(ctx)) and kernel_pays(window, y)):
+    if not (LIBRARIES[platform].runs_sm90(local_gpus(ctx)) and pays):
         raise Uncovered("that is faster than XLA's")
     if is_partitioned(ctx) and may_be_sharded(ctx, -1, weights):
         raise Uncovered("that is sure not to gather an operand")

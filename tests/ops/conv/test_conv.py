@@ -128,7 +128,7 @@ def test_those_sizes_take_every_tile(rng):
         compiled = jax.jit(partial(passes, layer(*sizes).function())).lower(g, *operands).compile()
         names |= {name for name, _ in kernel_times(compiled, jax.device_put([g, *operands]))}
     kinds = "conv_kernel", "weight_gradient_kernel", "add_parts_kernel", "direct_kernel"
-    assert [sum(kind in name for name in names) for kind in kinds] == [18, 5, 5, 0]
+    assert [sum(kind in name for name in names) for kind in kinds] == [20, 5, 5, 0]
 
 
 @pytest.mark.gpu
@@ -283,9 +283,10 @@ def test_many_tiny_clips_are_packed_or_left_to_xla():
         f = partial(conv1d, dilation=dilation)
         return lower_for("cuda", f, jnp.ones((clips, 8, 64)), jnp.ones((3, 64, 64)))
 
-    assert f"tensor<1x{4096 * 9}x64xf32>" in lower(4096, 1).as_text()
-    assert not kernels_in(lower(4096, 100))
-    assert kernels_in(lower(4, 100))
+    assert f"tensor<1x{4096 * 10}x64xf32>" in lower(4096, 2).as_text()
+    for dilation in (1, 100):
+        assert not kernels_in(lower(4096, dilation))
+        assert kernels_in(lower(4, dilation))
 
 
 @pytest.mark.parametrize(("policy", "count"), [("dots_saveable", 2), ("nothing_saveable", 3)])

@@ -8,8 +8,16 @@ namespace jaxkern::sm90 {
 
 // Rows are steps, and columns are outputs. Tall tiles fetch the weights less often, wide ones the
 // signal, and small ones fill the GPU with a short clip.
-inline constexpr std::array<TileShape, 9> kForwardTiles{
-    {{2, 192}, {2, 128}, {1, 192}, {1, 128}, {3, 96}, {2, 96}, {2, 64}, {1, 64}, {2, 32}}};
+inline constexpr std::array<TileShape, 10> kForwardTiles{{{2, 192},
+                                                          {2, 128},
+                                                          {1, 192},
+                                                          {1, 128},
+                                                          {3, 96},
+                                                          {2, 96},
+                                                          {2, 64},
+                                                          {1, 64},
+                                                          {2, 32},
+                                                          {3, 128}}};
 
 inline constexpr int kMostSignalStages = 8, kMostWeightStages = 32;
 inline constexpr int kStagings = 2;        // stores that a warp may have in flight
