@@ -8,9 +8,12 @@ import matplotlib.pyplot as plt
 FOLDER = Path(__file__).parent
 SNAKE, GEGLU = "[32, 8192, 192], channels last", "geglu, [8192, 2 × 14336]"
 GATED = "(16384, 1024, 2 × 2816), gelu_erf"
+CONV = "(1, 8192, 768, 768, 11), dilation 5"
 BARS = {
     "anti_alias_snake": ("anti_alias_snake", SNAKE, "forward"),
     "… with gradients": ("anti_alias_snake", SNAKE, "forward + gradient"),
+    "conv1d, dilated": ("conv1d", CONV, "forward"),
+    "… with its gradients": ("conv1d", CONV, "forward + gradient"),
     "BigVGAN, 112M": ("bigvgan", "112M generator, batch 1, 2048 frames", "forward"),
     "geglu": ("glu", GEGLU, "forward"),
     "… its gradient": ("glu", GEGLU, "gradient"),
@@ -26,7 +29,7 @@ if __name__ == "__main__":
         for row in json.loads((FOLDER / "h100.json").read_text())["results"]
         if row["dtype"] == "bfloat16"
     }
-    figure, ax = plt.subplots(figsize=(7, 3.2), layout="constrained")
+    figure, ax = plt.subplots(figsize=(7, 3.7), layout="constrained")
     bars = ax.barh(list(BARS), [speed_ups[key] for key in BARS.values()])
     ax.bar_label(bars, fmt="{:.2f} ×", padding=3)
     ax.axvline(1, color="grey", linewidth=1, zorder=0)
