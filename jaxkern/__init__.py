@@ -10,6 +10,7 @@ from jaxkern.ops.glu import geglu, glu, swiglu
 from jaxkern.ops.matmul import linear_glu, matmul, matmul_shared, matmul_sigmoid
 from jaxkern.ops.snake import anti_alias_snake, snake
 from jaxkern.ops.snake.resampling import kaiser_sinc_filter
+from jaxkern.ops.snake_conv import snake_conv1d
 from jaxkern.ops.stack import stack
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "matmul_shared",
     "matmul_sigmoid",
     "snake",
+    "snake_conv1d",
     "stack",
     "swiglu",
     "take_along_axis",

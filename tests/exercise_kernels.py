@@ -86,12 +86,32 @@ def convolutions():
     yield partial(conv, op=jaxkern.conv_transpose1d, stride=8), shapes
 
 
+def snake_convolutions():
+    def layer(x, alpha, kernel, *, implementation, **options):
+        residual = x if kernel.shape[1] == kernel.shape[2] else None
+        return jaxkern.snake_conv1d(
+            x, alpha, None, kernel, residual=residual, implementation=implementation, **options
+        )
+
+    for (batch, steps, inputs, outputs, taps), dilation in [
+        ((2, 40001, 24, 24, 11), 5),
+        ((3, 9001, 48, 48, 3), 1),
+        ((90, 71, 56, 64, 7), 9),
+        ((2, 17001, 96, 96, 7), 3),
+        ((2, 301, 200, 200, 3), 70),
+    ]:
+        shapes = [(batch, steps, inputs), (inputs,), (taps, inputs, outputs)]
+        lengths = rng.integers(steps + 1, size=batch)
+        yield partial(layer, dilation=dilation), shapes
+        yield partial(layer, dilation=dilation, anti_alias=True, lengths=lengths), shapes
+
+
 def prepare(f, shapes, dtype, is_product):
     f = partial(f, implementation="ffi")
 
     def every_pass(*arrays):
         y, pull = jax.vjp(f, *arrays)
-        return jax.jvp(f, arrays, arrays), pull(y)
+        return f(*arrays), jax.jvp(f, arrays, arrays), pull(y)
 
     program = every_pass
     if is_product and dtype != "float32" and "initcheck" in sys.argv:
@@ -110,7 +130,8 @@ if __name__ == "__main__":
     ]
     if PLATFORM == "cuda":
         dtypes = ["float32"] if "initcheck" in sys.argv else ["float32", "bfloat16"]
-        work += [(*case, dtype, False) for case in convolutions() for dtype in dtypes]
+        layers = [*convolutions(), *snake_convolutions()]
+        work += [(*case, dtype, False) for case in layers for dtype in dtypes]
     with ThreadPoolExecutor() as pool:
         programs = list(pool.map(lambda job: prepare(*job), work))
     for count, program in enumerate(programs, 1):

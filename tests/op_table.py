@@ -1,7 +1,7 @@
 """One row for each form of each op. test_transforms.py runs every row under every transform."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import jax
@@ -38,7 +38,8 @@ class Row:
 
     The kernels give way to the formula on the platforms ("cpu", "cuda") and meshes ("auto",
     "explicit", "manual") in `formula_on`, except for those in `everywhere`. The
-    kernels' route is taken with `implementation`, and the formula's with None.
+    kernels' route is taken with `implementation`, and the formula's with None. On the first, the
+    kernels in `fused` take the place of `forward` wherever the op is not differentiated.
     """
 
     name: str
@@ -51,13 +52,14 @@ class Row:
     everywhere: tuple[str, ...] = ()
     implementation: str | None = None
     tolerance: float = 1e-5
+    fused: frozenset[str] = frozenset()
 
     def route(self, passes, *setting):
         """The `implementation` to pass on this platform and mesh, and the kernels that then run."""
         kernels = set().union(*(getattr(self, name) for name in passes.split()))
         if set(setting) & set(self.formula_on):
             return None, kernels & set(self.everywhere)
-        return self.implementation, kernels
+        return self.implementation, self.fused if self.fused and passes == "forward" else kernels
 
     def assert_close(self, actual, expected):
         assert_close(actual, expected, self.tolerance)
@@ -116,6 +118,20 @@ def convolution(name, function, operands):
         formula_on=("cpu", "auto"),
         implementation="ffi",
         tolerance=TF32 if PLATFORM == "cuda" else 1e-5,
+    )
+
+
+def snake_convolution(name, snake, function, operands):
+    row = convolution(name, function, operands)
+    passes = snake, f"{snake}_tangent", f"{snake}_cotangent"
+    return replace(
+        row,
+        forward={*row.forward, passes[0]},
+        tangent={*row.tangent, passes[1]},
+        cotangent={*row.cotangent, passes[2]},
+        everywhere=passes,
+        fused=frozenset([name]),
+        tolerance=TF32,  # to which float32 weights are rounded when they are packed
     )
 
 
@@ -247,6 +263,20 @@ ROWS = [
         partial(jaxkern.conv_general_dilated, **STRIDED),
         [SIGNAL, TAPS],
     ),
+    snake_convolution(
+        "snake_conv1d",
+        "snake",
+        lambda x, alpha, kernel, **kw: jaxkern.snake_conv1d(x, alpha, None, kernel, **kw),
+        [SIGNAL, Operand((1,), shared=True), TAPS],
+    ),
+    snake_convolution(
+        "anti_alias_snake_conv1d",
+        "anti_alias_snake",
+        lambda x, kernel, lengths, **kw: jaxkern.snake_conv1d(
+            x, 1.5, 0.5, kernel, anti_alias=True, lengths=lengths, **kw
+        ),
+        [Operand((BATCH, 7, 8)), Operand((2, 8, 1), shared=True), Operand((BATCH,), high=8)],
+    ),
 ]
 
 
@@ -297,4 +327,5 @@ PLAIN = {
         [[0], [1], [2], [0, 2], [1, 2]],
     ),
     "conv_general_dilated": (partial(conv, **STRIDED), [[0], [1]]),
+    "snake_conv1d": (lambda x, a, w: conv(snake(x, a, a), w, [1], "SAME", **FLAX), [[2]]),
 }

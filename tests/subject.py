@@ -49,23 +49,27 @@ class Subject:
         """Every element of the value, where the loss alone could cancel to nearly nothing."""
         return with_value(lambda f: jax.grad(self.loss(f)))(f)
 
-    def check(self, build, passes, arrays=None, mesh=None):
+    def check(self, build, passes, arrays=None, mesh=None, without=()):
         """Checks `build(op)(*arrays)`, which must run the kernels of `passes` and no others."""
         arrays = self.arrays if arrays is None else arrays
 
         def using(implementation):
             return build(partial(self.row.function, implementation=implementation))
 
+        def assert_route(program, kernels):
+            optional = self.row.fused - kernels  # a derivative's program may also have a plain call
+            assert kernels_in(program) - optional == kernels - set(without)
+
         on_gpu = (mesh_devices() if mesh else jax.devices())[0].platform == "gpu"
         platform = "cuda" if on_gpu or naive.IN_USE.value else "cpu"
         implementation, kernels = self.row.route(passes, platform, mesh)
         compiled = jax.jit(using(implementation)).lower(*arrays).compile()
         self.row.assert_close(compiled(*arrays), jit_reference(using("xla"))(*arrays))
-        assert kernels_in(compiled) == kernels
+        assert_route(compiled, kernels)
         # Where the two routes differ, a CPU runs both. Elsewhere a lowering shows the GPU's.
         if LIBRARIES["cuda"].kernels and not on_gpu and ("cpu" not in self.row.formula_on or mesh):
             implementation, kernels = self.row.route(passes, "cuda", mesh)
-            assert kernels_in(lower_for("cuda", using(implementation), *arrays)) == kernels
+            assert_route(lower_for("cuda", using(implementation), *arrays), kernels)
         return compiled
 
 

@@ -56,6 +56,10 @@ def is_hopper():
     return capability == "9.0" and LIBRARIES["cuda"].has_sm90
 
 
+# Whether a test with `every_kernel` gets the calls of a Hopper.
+FUSES = PLATFORM == "cpu" or is_hopper()
+
+
 def normal(rng, shape, dtype="float32", scale=1.0):
     return (scale * rng.standard_normal(shape)).astype(jnp.dtype(dtype))
 

@@ -1,6 +1,8 @@
 // The sizes that Hopper's copy engine, TMA, and its tensor cores agree on.
 #pragma once
 
+#include <cstdint>
+
 namespace jaxkern::sm90 {
 
 // Operands move in boxes of 64 lines, each of the 128 bytes that TMA swizzles.
@@ -8,6 +10,18 @@ inline constexpr int kBox = 64, kLineBytes = 128, kBoxBytes = kBox * kLineBytes;
 
 // One instruction sums over a slice: this many bytes of a K-major line, or 16 MN-major lines.
 inline constexpr int kSliceBytes = 32;
+
+// The swizzle moves chunks, and a descriptor counts in them.
+inline constexpr int kChunkBytes = 16;
+
+// What to add to a descriptor's start and to its `leading_bytes`, in one instruction.
+struct DescriptorOffset {
+  uint32_t bits;
+
+  static constexpr DescriptorOffset of(int bytes, int leading_bytes) {
+    return {uint32_t(bytes / kChunkBytes | leading_bytes / kChunkBytes << 16)};
+  }
+};
 
 template <class T>
 inline constexpr int kLineElements = kLineBytes / sizeof(T);

@@ -15,15 +15,31 @@ class Descriptor {
   // The operand may start at any line of a box, since the swizzle follows the address. An MN-major
   // one has each further 64 columns `leading_bytes` later.
   __device__ __forceinline__ explicit Descriptor(const void* line, int leading_bytes = kBoxBytes) {
-    fields_.bitfield.start_address_ = cute::cast_smem_ptr_to_uint(line) / kUnit;
-    fields_.bitfield.leading_byte_offset_ = leading_bytes / kUnit;
-    fields_.bitfield.stride_byte_offset_ = 8 * kLineBytes / kUnit;
+    fields_.bitfield.start_address_ = cute::cast_smem_ptr_to_uint(line) / kChunkBytes;
+    fields_.bitfield.leading_byte_offset_ = leading_bytes / kChunkBytes;
+    fields_.bitfield.stride_byte_offset_ = 8 * kLineBytes / kChunkBytes;
     fields_.bitfield.layout_type_ = uint8_t(cute::SM90::GMMA::LayoutType::B128);
+  }
+
+  // A K-major operand with no swizzle, whose lines are chunks of 16 bytes, one after another. The
+  // second chunk of each line's slice is `leading_bytes` later.
+  __device__ __forceinline__ static Descriptor chunked(const void* chunk, int leading_bytes) {
+    static_assert(kMajor == Major::K);
+    Descriptor result(chunk, leading_bytes);
+    result.fields_.bitfield.stride_byte_offset_ = 8;
+    result.fields_.bitfield.layout_type_ = uint8_t(cute::SM90::GMMA::LayoutType::INTERLEAVE);
+    return result;
+  }
+
+  __device__ __forceinline__ Descriptor operator+(DescriptorOffset offset) const {
+    Descriptor moved = *this;
+    moved.fields_.reg32_[0] += offset.bits;
+    return moved;
   }
 
   __device__ __forceinline__ Descriptor operator+(int bytes) const {
     Descriptor moved = *this;
-    moved.fields_.reg32_[0] += bytes / kUnit;
+    moved.fields_.reg32_[0] += bytes / kChunkBytes;
     return moved;
   }
 
@@ -34,8 +50,6 @@ class Descriptor {
   __device__ __forceinline__ uint64_t bits() const { return fields_; }
 
  private:
-  static constexpr int kUnit = 16;
-
   cute::GmmaDescriptor fields_;
 };
 

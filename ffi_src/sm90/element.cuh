@@ -24,7 +24,7 @@ struct Element<BFloat16> {
     return bit_cast<uint32_t>(__floats2bfloat162_rn(low, high));
   }
   __device__ __forceinline__ static float2 unpack(uint32_t bits) {
-    return __bfloat1622float2(bit_cast<__nv_bfloat162>(bits));
+    return {bit_cast<float>(bits << 16), bit_cast<float>(bits & 0xffff0000)};
   }
 };
 

@@ -9,6 +9,7 @@
 #include <cute/arch/copy_sm90.hpp>
 
 #include "jaxkern/epilogue.h"
+#include "sm90/pair.cuh"
 #include "sm90/roles.cuh"
 #include "sm90/schedule.cuh"
 #include "sm90/tma.cuh"
@@ -30,6 +31,28 @@ struct alignas(1024) Staging {
   __device__ __forceinline__ cute::uint128_t& sixteen(int index) {
     const int lane = threadIdx.x % kWarp;
     return at(lane % kWarpRows, 2 * index + lane / kWarpRows);
+  }
+
+  // Adds those 16 columns of T to the 8 values that this thread has of them.
+  template <class T>
+  __device__ __forceinline__ void add_sixteen(int index, float* values) {
+    Pair<T> pairs[4];
+    if constexpr (std::is_same_v<T, float>) {
+      const int lane = threadIdx.x % kWarp;
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        auto& chunk = at(lane / 4 + j % 2 * 8, 4 * index + j / 2 * 2 + lane / 2 % 2);
+        pairs[j] = reinterpret_cast<Pair<T>*>(&chunk)[lane % 2];
+      }
+    } else {
+      cute::SM75_U32x4_LDSM_N::copy(sixteen(index), pairs[0].bits, pairs[1].bits, pairs[2].bits,
+                                    pairs[3].bits);
+    }
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      const float2 pair = pairs[j].floats();
+      values[2 * j] += pair.x, values[2 * j + 1] += pair.y;
+    }
   }
 };
 
@@ -55,13 +78,15 @@ EpilogueMaps make_epilogue_maps(const Epilogue& out, int parts = 1) {
   const auto stored = [&](const Matrix& matrix) {
     return out.float_result ? CUtensorMap{} : map(matrix);
   };
-  return {stored(out.y), {stored(out.z[0]), stored(out.z[1])}, map(out.residual)};
+  return {stored(out.y), {stored(out.z[0]), stored(out.z[1])}, map(out.residuals[0])};
 }
 
 // A consumer has kBoxesDown rows of boxes, of kColumns. Those are a multiple of 64, or all there
 // are. A warp may have kStagings stores in flight. Only a tile that is never gated takes a
-// residual. Then that and the results must be of type T.
-template <class T, int kColumns, int kStagings, int kBoxesDown = 1, bool kMayBeGated = true>
+// residual. Then that and the results must be of type T. kIsLinear promises that
+// `out.is_linear()`, and that the sums include the residuals. Only then may `out` rescale.
+template <class T, int kColumns, int kStagings, int kBoxesDown = 1, bool kMayBeGated = true,
+          bool kIsLinear = false>
 class TileEpilogue {
  public:
   using Sums = float[kBoxesDown][kColumns / 2];
@@ -86,7 +111,7 @@ class TileEpilogue {
     const unsigned warp = kMayBeGated ? threadIdx.x / kWarp : warp_index();
     tile_.row += box_row * kBox + warp % kWarpgroupWarps * kWarpRows;
     shift_ = part * int(out_.n);
-    if (!kMayBeGated && out_.residual.data) request_residual();
+    if (!kMayBeGated && !kIsLinear && out_.residual_count) request_residual();
     const int column = 2 * (threadIdx.x % kWarpgroup),
               side = out_.gated() && column >= kColumns / 2;
     const int first = tile.column + column - side * kColumns / 2;
@@ -99,8 +124,6 @@ class TileEpilogue {
     }
   }
 
-  // kIsLinear promises that `out.is_linear()`.
-  template <bool kIsLinear = false>
   __device__ __forceinline__ void finish(const Sums& sums) {
     if (has_bias()) {
       sync_consumer(consumer_);  // the last tile's have been read
@@ -131,9 +154,9 @@ class TileEpilogue {
     __device__ __forceinline__ void save(int side, const Values& values) const {
       tile.store(values, tile.maps_.z[side], tile.out_.z[side], column);
     }
-    __device__ __forceinline__ void add_residual(Values& values) const {
+    __device__ __forceinline__ void combine(Values& values) const {
       if constexpr (!kMayBeGated) {
-        if (tile.out_.residual.data) tile.add_residual(values, box, column);
+        if (tile.out_.residual_count) tile.add_residual(values, box, column);
       }
     }
     __device__ __forceinline__ void store(const Values& values) const {
@@ -200,7 +223,7 @@ class TileEpilogue {
   __device__ __forceinline__ void finish_linear(const Sums& sums) {
     constexpr int kBoxes = kBoxesDown * kBoxesAcross;
     const int rows = this->rows(), columns = this->columns();
-    const bool has_residual = out_.residual.data;
+    const bool rescales = out_.rescales();
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box) {
       const int column = tile_.column + box % kBoxesAcross * kBox;
@@ -208,7 +231,7 @@ class TileEpilogue {
       if (box % kBoxesAcross > 0 && column >= columns) continue;
       Values z;
       take<0, kBoxes>(sums, box, [&](int i, float x) { z[i] = x; });
-      if (has_residual) add_residual(z, box, column);
+      if (rescales) rescale(z);
       store(z, maps_.y, out_.y, column);
       if (!kIsHalf) __syncwarp();  // or the compiler keeps the biases for the next row, and spills
     }
@@ -269,7 +292,7 @@ class TileEpilogue {
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
         float2 loaded[8] = {};  // apart from the sums, so that a row's loads are in flight together
-        for_each_pair(out_.residual, column, h,
+        for_each_pair(out_.residuals[0], column, h,
                       [&](int j, const float2& pair) { loaded[j] = pair; });
 #pragma unroll
         for (int j = 0; j < 8; ++j) {
@@ -283,19 +306,19 @@ class TileEpilogue {
     residual_landed_->wait(residual_phase_);
     residual_phase_ ^= 1;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      uint32_t bits[4];
-      cute::SM75_U32x4_LDSM_N::copy(staging_[kStagings].sixteen(i), bits[0], bits[1], bits[2],
-                                    bits[3]);
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        const float2 pair = Element<T>::unpack(bits[j]);
-        values[8 * i + 2 * j] += pair.x, values[8 * i + 2 * j + 1] += pair.y;
-      }
-    }
+    for (int i = 0; i < 4; ++i) staging_[kStagings].template add_sixteen<T>(i, values + 8 * i);
     const bool ends_row = (box + 1) % kBoxesAcross == 0 || column + kBox >= columns();
     if (ends_row && box / kBoxesAcross == kBoxesDown - 1) return;
     stage_residual(tile_.row + (ends_row ? kBox : 0), ends_row ? tile_.column : column + kBox);
+  }
+
+  __device__ __forceinline__ void rescale(Values& values) const {
+    const int length = out_.lengths ? max(out_.lengths[tile_.entry], 0) : rows();
+    const int left = length - tile_.row - threadIdx.x % kWarp / 4;
+#pragma unroll
+    for (int i = 0; i < kBoxValues; ++i) {
+      values[i] = i / 2 % 2 * 8 < left ? values[i] * out_.scale : 0;
+    }
   }
 
   __device__ __forceinline__ void store(const Values& values, const CUtensorMap& map,

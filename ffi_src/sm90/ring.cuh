@@ -13,9 +13,10 @@ struct RingBarriers {
   cutlass::arch::ClusterBarrier empty[kMostStages];  // the whole cluster has read them
 
   // One thread calls this. `readers` counts the warps, over the whole cluster, that read a stage.
-  __device__ __forceinline__ void init(int readers, int stages = kMostStages) {
+  // `writers` counts the threads that say when one has landed.
+  __device__ __forceinline__ void init(int readers, int stages = kMostStages, int writers = 1) {
     for (int stage = 0; stage < stages; ++stage) {
-      full[stage].init(1);
+      full[stage].init(writers);
       empty[stage].init(readers);
     }
     cutlass::arch::fence_barrier_init();
@@ -43,11 +44,17 @@ struct Ring {
     index = (index + steps) % count;
   }
 
-  // For the producer: waits for the current stage to be free. Loads of `bytes` in all must follow.
-  __device__ __forceinline__ LoadBarrier& reserve(unsigned bytes) const {
+  // For the producer: waits for the current stage to be free.
+  __device__ __forceinline__ LoadBarrier& reserve() const {
     barriers.empty[index].wait(phase ^ 1);
-    barriers.full[index].arrive_and_expect_tx(bytes);
     return barriers.full[index];
+  }
+
+  // TMA loads of `bytes` in all must follow.
+  __device__ __forceinline__ LoadBarrier& reserve(unsigned bytes) const {
+    LoadBarrier& landed = reserve();
+    landed.arrive_and_expect_tx(bytes);
+    return landed;
   }
 
   // For a consumer: waits for the current stage to land, and returns its offset in bytes.

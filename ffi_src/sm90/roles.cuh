@@ -26,11 +26,11 @@ __device__ __forceinline__ void sync_consumer(int consumer) {
 
 // Moves registers from the producer to the consumers, whose sums need more than an even share. The
 // block must have its multiprocessor to itself. A lone consumer has enough as it is.
-template <int kConsumers, int kProducerRegisters>
+template <int kConsumers, int kProducerRegisters, int kProducers = 1>
 struct RegisterShares {
-  static constexpr int kEven = 65536 / (kWarpgroup * (1 + kConsumers)) / 8 * 8;
+  static constexpr int kEven = 65536 / (kWarpgroup * (kProducers + kConsumers)) / 8 * 8;
   static constexpr int kConsumer =
-      (kEven * (1 + kConsumers) - kProducerRegisters) / kConsumers / 8 * 8;
+      (kEven * (kProducers + kConsumers) - kProducers * kProducerRegisters) / kConsumers / 8 * 8;
 
   __device__ __forceinline__ static void give_as_producer() {
     if constexpr (kConsumers > 1) cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
@@ -40,6 +40,13 @@ struct RegisterShares {
     if constexpr (kConsumers > 1) cutlass::arch::warpgroup_reg_alloc<kConsumer>();
   }
 };
+
+// For a warpgroup whose threads were launched with kFrom registers each.
+template <int kFrom, int kTo>
+__device__ __forceinline__ void set_registers() {
+  if constexpr (kTo > kFrom) cutlass::arch::warpgroup_reg_alloc<kTo>();
+  if constexpr (kTo < kFrom) cutlass::arch::warpgroup_reg_dealloc<kTo>();
+}
 
 // Lets two consumers use the tensor cores in turn.
 struct PingPong {

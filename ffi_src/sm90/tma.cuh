@@ -77,6 +77,12 @@ __device__ __forceinline__ void tma_prefetch(const CUtensorMap& map, Corner from
   cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&map, from.column, from.line, from.entry);
 }
 
+// Bytes that are contiguous need no map. Their count and their addresses are multiples of 16.
+__device__ __forceinline__ void bulk_load(LoadBarrier& landed, void* to, const void* from,
+                                          int bytes) {
+  cute::SM90_BULK_COPY_G2S::copy(from, reinterpret_cast<uint64_t*>(&landed), to, bytes);
+}
+
 // `cute::tma_store_wait` tells when `from` may be written again.
 __device__ __forceinline__ void tma_store(const CUtensorMap& map, const void* from, Corner to) {
   cute::SM90_TMA_STORE_3D::copy(&map, from, to.column, to.line, to.entry);

@@ -121,6 +121,15 @@ def unless_zero(tangent: Any) -> Any:
     return tangent if nonzero([tangent])[1] else None
 
 
+def jvp_through(
+    f: Formula, primals: Sequence[Array], tangents: Sequence[Any], **params: Any
+) -> tuple[Any, Any]:
+    """A JVP rule that differentiates `f` in the primitive's place."""
+    live, present = nonzero(tangents)
+    restricted = _restrict(partial(f, **params), primals, live)
+    return jax.jvp(restricted, list(compress(primals, live)), present)
+
+
 def drop_unused_saves(operation: Operation, parameter: str) -> None:
     """Its results after the first are there only if that parameter's field `save` is set."""
 

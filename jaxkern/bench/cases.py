@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 import jaxkern
 from jaxkern._core.primitive import Implementation
-from jaxkern.bench import convolutions, layers, products, vocoder
+from jaxkern.bench import convolutions, dac, layers, products, snake_convolutions, vocoder
 from jaxkern.bench.case import TRAINING, Case, Input, Mode
 
 DTYPES = (jnp.float32, jnp.bfloat16)
@@ -259,6 +259,12 @@ SUITES = {
     "conv_layers": Suite(
         None, convolutions.layers_table, lambda: islice(convolutions.layers_table(), 1)
     ),
+    "snake_conv1d": Suite(
+        snake_convolutions.quick,
+        snake_convolutions.table,
+        lambda: map(snake_convolutions.quick, TRAINING),
+    ),
+    "dac": Suite(None, dac.gpu_table, lambda: [dac.decoder(8, jnp.float32, channels=128)]),
     "layers": Suite(None, layers.table, lambda: layers.table()[:1]),
     "misaligned": Suite(None, partial(_misaligned_table, 20000), partial(_misaligned_table, 1000)),
     "scaling": Suite(None, partial(_scaling_table, 16), partial(_scaling_table, 2)),

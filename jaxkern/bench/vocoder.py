@@ -110,7 +110,7 @@ def profile(dtype: DTypeLike) -> list[dict[str, float]]:
     stages: list[dict[str, float]] = [defaultdict(float) for _ in LARGE["upsample_rates"]]
     seen = 0
     for kind, microseconds in _kernels(generator(LARGE, 1, 2048, dtype, "forward")):
-        seen += kind == "activation"
+        seen += kind in ("activation", "fused")
         stage = min(max(seen - 1, 0) // ACTIVATIONS_PER_STAGE, len(stages) - 1)
         stages[stage][kind] += microseconds
     return stages
@@ -136,6 +136,8 @@ def _kernels(case: Case) -> list[tuple[str, float]]:
 def _kind(kernel: str) -> str:
     if "fusion" in kernel:
         return "other"
+    if "anti_alias_conv" in kernel:
+        return "fused"
     if any(word in kernel for word in ("weight_gradient", "add_parts", "split_kernel")):
         return "weight gradient"
     if any(word in kernel for word in ("conv", "gemm", "xmma", "cutlass", "grad")):
@@ -150,3 +152,6 @@ if __name__ == "__main__":
         for name, times in {**stages, "with the gradient": profile_gradient(precision)}.items():
             parts = (f"{kind} {t:.0f} µs" for kind, t in sorted(times.items()))
             print(f"{precision} {name}: {', '.join(parts)}")
+        print(
+            f"{precision} forward: {sum(sum(times.values()) for times in stages.values()):.0f} µs"
+        )

@@ -56,7 +56,7 @@ def test_a_round_trip_with_symbolic_batch_and_time(row, rng):
 @rows
 def test_a_symbolic_export_for_cuda_has_the_kernels(row):
     exported = export_row(row, "cuda")
-    for program, kernels in ((exported, row.forward), (exported.vjp(), row.cotangent)):
+    for program, kernels in ((exported, row.fused or row.forward), (exported.vjp(), row.cotangent)):
         assert all(f"@jaxkern_{kernel}_v" in program.mlir_module() for kernel in kernels)
 
 

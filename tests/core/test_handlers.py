@@ -90,6 +90,8 @@ GPU_ONLY = {
     "biased_activation_cotangent",
     "conv1d",
     "conv1d_weight_gradient",
+    "snake_conv1d",
+    "anti_alias_snake_conv1d",
 }
 
 
@@ -148,6 +150,7 @@ FREE_ROWS = {
     "matmul_shared": {("results", -1)},  # the batch, since both operands are shared
     "conv1d": {("operands", -3)},  # the taps
     "conv1d_weight_gradient": {("results", -3)},
+    "snake_conv1d": {("operands", -3)},
 }
 
 
@@ -160,7 +163,8 @@ def test_a_buffer_of_another_shape(call, reshape):
 
 def test_an_attribute_that_is_missing_or_of_another_type(call):
     for name in call.attributes:
-        for value in (None, np.float32(0.5)):
+        has_default = "conv1d" in call.kernel and name == "has_lengths"
+        for value in (None, np.float32(0.5))[has_default:]:
             assert name in call.with_attribute(name, value).error()
 
 

@@ -184,6 +184,21 @@ def test_a_convolution_of_two_billion_samples(rng):
 
 
 @pytest.mark.huge
+@pytest.mark.parametrize(("anti_alias", "channels"), [(False, 192), (True, 48), (True, 192)])
+def test_a_snake_and_a_convolution_of_two_billion_samples(rng, anti_alias, channels):
+    period = normal(rng, (1536, channels), "bfloat16")
+    kernel = normal(rng, (3, channels, channels), "bfloat16", channels**-0.5)
+
+    @partial(jax.jit, static_argnums=1)
+    def ending(period, repeats):
+        x = repeated(period, repeats)
+        y = jaxkern.snake_conv1d(x, 1.0, None, kernel, anti_alias=anti_alias, residual=x)
+        return y[-len(period) :]
+
+    assert_close(ending(period, 2**31 // period.size + 2), ending(period, 2), 2**-7)
+
+
+@pytest.mark.huge
 def test_the_last_of_74900_gated_rows(rng):
     row = normal(rng, (1, 28672), "bfloat16")
 

@@ -91,9 +91,9 @@ def test_unused_gradients_are_dropped(subject):
     def transform(f):
         return lambda floats: jax.grad(subject.loss(f))(floats)[0]
 
-    only_for_weights = subject.row.cotangent == {*subject.row.forward, "conv1d_weight_gradient"}
-    passes = "forward" if only_for_weights else "forward cotangent"
-    subject.check(subject.on_floats(transform), passes)
+    subject.check(
+        subject.on_floats(transform), "forward cotangent", without=["conv1d_weight_gradient"]
+    )
 
 
 def test_linearize_and_its_transposes(subject):

@@ -1,6 +1,8 @@
 """The generator and its mel front end, against stored output, torch and librosa."""
 
 import json
+import re
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -8,15 +10,22 @@ import numpy as np
 import pytest
 
 import torch_reference as reference
+from jaxkern.bench import vocoder
+from jaxkern.bench.vocoder import LARGE
 from jaxkern.models import bigvgan
 from support import (
+    FUSES,
+    TF32,
     TINY,
     assert_close,
     assert_same_bits,
     implementations,
     is_hopper,
     kernels_in,
+    lower_for,
+    needs_cuda_build,
     normal,
+    wide,
 )
 
 torch = reference.torch
@@ -100,6 +109,62 @@ def test_the_tiny_checkpoint_gives_nvidia_s_output():
     compiled = jax.jit(lambda g, mel: g(mel)).lower(generator, expected["mel"]).compile()
     assert kernels_in(compiled) == {"anti_alias_snake"}
     assert_close(compiled(generator, expected["mel"]), expected["wave"], 1e-4)
+
+
+def test_the_convolutions_kernels_give_nvidia_s_output(every_kernel):
+    expected, generator = np.load(TINY / "expected.npz"), bigvgan.load(TINY)
+    with jax.default_matmul_precision("default"):
+        compiled = jax.jit(lambda g, mel: g(mel)).lower(generator, expected["mel"]).compile()
+    assert "conv1d" in kernels_in(compiled) or not FUSES
+    assert_close(compiled(generator, expected["mel"]), expected["wave"], TF32)
+
+
+@pytest.mark.parametrize(
+    "dilations", [[[1], [2], [1]], [[2], [], [1], [1], [1]], [[1], []], [[], []]], ids=str
+)
+def test_the_last_convolution_of_a_stage_takes_the_mean(rng, every_kernel, dilations):
+    blocks = {"resblock_kernel_sizes": [3] * len(dilations), "resblock_dilation_sizes": dilations}
+    config = {**OTHER, **blocks}
+    generator, mel, lengths = random_generator(rng, config), normal(rng, (2, 5, 8)), [5, 2]
+    mel[1, 2:] = np.nan
+    with jax.default_matmul_precision("default"):
+        waves = jax.jit(lambda g: g(mel, lengths=lengths))(generator)
+    params = jax.tree.map(reference.tensor, generator.params)
+    for wave, frames, length in zip(waves, mel, lengths, strict=True):
+        alone = torch_generator(config, params, reference.tensor(frames[None, :length]))[0]
+        assert_close(wave, np.pad(alone, (0, len(wave) - len(alone))), TF32)
+
+
+@needs_cuda_build
+@pytest.mark.skipif(not FUSES, reason="only Hopper has the convolutions' kernels")
+@pytest.mark.parametrize("has_lengths", [False, True])
+def test_no_pass_over_a_signal_is_left_between_the_kernels(has_lengths):
+    def run(generator, mel, lengths):
+        return generator(mel, lengths=lengths if has_lengths else None)
+
+    frames = 1000
+    generator = jax.eval_shape(lambda: bigvgan.init(jax.random.key(0), LARGE, dtype="bfloat16"))
+    arguments = generator, np.ones((1, frames, 100), "bfloat16"), np.int32([7])
+    with jax.default_matmul_precision("default"):
+        text = lower_for("cuda", run, *arguments).as_text()
+    rates = np.cumprod(LARGE["upsample_rates"])
+    steps = "|".join(f"{frames * rate}x{1536 >> n}" for n, rate in enumerate(rates, 1))
+    passes = set(re.findall(rf"= stablehlo\.(\w+).*tensor<1x(?:{steps})x\w+>$", text, re.M))
+    assert "custom_call" in passes <= {"custom_call", "optimization_barrier", "reshape"}
+
+
+@pytest.mark.gpu
+def test_fusing_adds_no_error_in_bfloat16(rng):
+    """Under `jvp`, the generator runs each activation and convolution as a kernel of its own."""
+    config = {**LARGE, "upsample_initial_channel": 384}
+    config |= {"upsample_rates": [4, 4, 2, 2], "upsample_kernel_sizes": [8, 8, 4, 4]}
+    case = vocoder.generator(config, 2, 200, jnp.bfloat16, "forward")
+    mel, *params = (normal(rng, i.shape, i.dtype, i.scale) for i in case.inputs)
+    f = partial(case.function, implementation=None)
+    exact = wide(jax.jit(f)(*(np.float32(array) for array in (mel, *params))))
+    apart = jax.jit(lambda mel, *params: jax.jvp(lambda x: f(x, *params), [mel], [mel])[0])
+    errors = [np.linalg.norm(wide(g(mel, *params)) - exact) for g in (jax.jit(f), apart)]
+    assert errors[0] <= errors[1]
 
 
 @configs

@@ -13,14 +13,15 @@ import numpy as np
 import pytest
 
 import torch_reference as reference
-from jaxkern import conv1d, conv_transpose1d
-from support import PLATFORM, TF32, assert_close, kernels_in
+from jaxkern import conv1d, conv_transpose1d, snake_conv1d
+from support import PLATFORM, TF32, assert_close, kernels_in, normal
 
 pytestmark = [pytest.mark.weights, pytest.mark.xdist_group("weights")]
 torch = reference.torch
 
 VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 PHONEMES = "^h_ə_l_o_ʊ_$"
+KOKORO_HELLO = np.int64([[0, 50, 83, 54, 156, 57, 135, 0]])
 CHIRP = np.sin(np.linspace(0, 70, 4000) ** 2, dtype=np.float32) / 2
 
 
@@ -114,7 +115,49 @@ def wav2vec2(x, weights, **options):
     return x
 
 
-MODELS = {piper: record_piper, whisper: record_whisper, wav2vec2: record_wav2vec2}
+def record_kokoro():
+    """A residual block of the last stage, on the middle of a word in a random voice."""
+    hub, onnx, runtime = map(pytest.importorskip, ("huggingface_hub", "onnx", "onnxruntime"))
+    model = onnx.load(hub.hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"))
+    nodes = {node.name.partition("/generator/resblocks.3/")[2]: node for node in model.graph.node}
+    x, style = nodes["adain1.0/Sub"].input[0], nodes["adain1.0/fc/Gemm"].input[0]
+    wanted = {"y": nodes["Add_8"].output[0]}
+    for layer in (f"{side}.{index}" for side in (1, 2) for index in range(3)):
+        wanted[f"style{layer}"] = nodes[f"adain{layer}/fc/Gemm"].output[0]
+        wanted[f"weight{layer}"], wanted[f"bias{layer}"] = nodes[f"convs{layer}/Conv"].input[1:]
+        wanted[f"alpha{layer}"] = f"decoder.decoder.generator.resblocks.3.alpha{layer}"
+    for name in (x, style, *wanted.values()):
+        model.graph.output.append(onnx.helper.make_tensor_value_info(name, 1, None))
+
+    def run(model, names, feeds):
+        return runtime.InferenceSession(model.SerializeToString()).run(names, feeds)
+
+    voice = normal(np.random.default_rng(0), (1, 256), scale=0.1)
+    feeds = {"input_ids": KOKORO_HELLO, "style": voice, "speed": np.float32([1])}
+    signal, styles = run(model, [x, style], feeds)
+    feeds = {x: signal[..., signal.shape[2] // 2 :][..., :61].copy(), style: styles}
+    block = onnx.utils.Extractor(model).extract_model([x, style], list(wanted.values()))
+    return {"x": feeds[x], **dict(zip(wanted, run(block, None, feeds), strict=True))}
+
+
+def kokoro(x, weights, **options):
+    def conv(x, layer, **more):
+        gain, shift = jnp.split(weights[f"style{layer}"], 2, 1)
+        x = (1 + gain) * jax.nn.standardize(x, 1, algorithm="stable") + shift
+        alpha, kernel, bias = (weights[f"{name}{layer}"] for name in ("alpha", "weight", "bias"))
+        return snake_conv1d(x, alpha, None, kernel.T, bias=bias, **more, **options)
+
+    for index, dilation in enumerate((1, 3, 5)):
+        x = conv(conv(x, f"1.{index}", dilation=dilation), f"2.{index}", residual=x)
+    return x
+
+
+MODELS = {
+    piper: record_piper,
+    whisper: record_whisper,
+    wav2vec2: record_wav2vec2,
+    kokoro: record_kokoro,
+}
 
 
 @pytest.fixture
@@ -138,5 +181,6 @@ def test_the_result(every_kernel, recording, model, implementation):
     is_kernel = implementation == "ffi"
     f = partial(model, implementation=implementation, precision=None if is_kernel else "highest")
     compiled = jax.jit(f).lower(x, recording).compile()
-    assert kernels_in(compiled) == ({"conv1d"} if is_kernel else set())
+    kernel = "snake_conv1d" if model is kokoro else "conv1d"
+    assert kernels_in(compiled) == ({kernel} if is_kernel else set())
     assert_close(compiled(x, recording), y, TF32 if is_kernel and PLATFORM == "cuda" else 2e-5)

@@ -1,5 +1,5 @@
 // What becomes of a kernel's float32 sums: the bias, the saved pre-activation, the activation, the
-// gate and the residual. Every kernel that sums runs `Epilogue::finish`, and says only where its
+// gate and the residuals. Every kernel that sums runs `Epilogue::finish`, and says only where its
 // values lie.
 #pragma once
 
@@ -9,19 +9,29 @@
 
 namespace jaxkern {
 
-// For each side, z = sums + bias. Then y is the nonlinearity of those, plus the residual. Below, T
-// is the dtype of the kernel's operands.
+// For each side, z = sums + bias. Then y is the nonlinearity of those, plus the residuals, all
+// times the scale. Below, T is the dtype of the kernel's operands.
 struct Epilogue {
+  static constexpr int kMostResiduals = 3;  // a block's own, and two more to take a mean with
+
   int64_t batch, m, n;  // the shape of y, and of each z
   Nonlinearity nonlinearity;
   bool float_result, float_bias;  // whether y and z, or the biases, are float32 rather than T
   Matrix y, bias[2], z[2];        // null if there is no bias, or for a result that is not wanted
-  Matrix residual;                // like y, or null
+  int residual_count;
+  Matrix residuals[kMostResiduals];  // like y, and null after that count
+  float scale = 1;
+  const int32_t* lengths;  // null, or the rows of each entry after which y is zeros
 
   JAXKERN_INLINE bool gated() const { return nonlinearity.gated; }
   JAXKERN_INLINE int sides() const { return nonlinearity.sides(); }
 
-  // Whether `finish` does no more than add the residual and store y.
+  JAXKERN_INLINE int64_t length_of(int64_t entry) const {
+    return lengths ? clamp(lengths[entry], 0, m) : m;
+  }
+  JAXKERN_INLINE bool rescales() const { return scale != 1 || lengths; }
+
+  // Whether `finish` does no more than combine and store y.
   JAXKERN_INLINE bool is_linear() const {
     return nonlinearity.activation == Activation::kNone && !gated() && y.data && !z[0].data;
   }
@@ -31,7 +41,7 @@ struct Epilogue {
   //   for_each(side, f)    calls f(i, z) for each element of that side
   //   for_each_value(f)    the same for side 0 of a gated unit
   //   save(side, values)   writes z
-  //   add_residual(values) adds that, if there is one
+  //   combine(values)      adds the residuals, and applies the scale and the lengths
   //   store(values)        writes y
   JAXKERN_CALLS_ANY
   template <int kCount, class Fragment>
@@ -51,14 +61,15 @@ struct Epilogue {
     if (gated()) {
       fragment.for_each_value([&](int i, float x) { values[i] *= nonlinearity.value(x).value; });
     }
-    fragment.add_residual(values);
+    fragment.combine(values);
     fragment.store(values);
   }
 };
 
 // The fragment of four adjacent columns, which go straight from registers to memory. Those past the
-// end of the row are dropped.
-template <class T>
+// end of the row are dropped. Without kCombinesAll it saves registers, by taking at most one
+// residual and neither a scale nor lengths.
+template <class T, bool kCombinesAll = false>
 class FourColumns {
  public:
   using Floats = Vector<float, 4>;
@@ -87,8 +98,15 @@ class FourColumns {
     write(epilogue_.z[side], values);
   }
 
-  JAXKERN_INLINE void add_residual(float (&values)[4]) const {
-    add(values, epilogue_.residual, row_, epilogue_.float_result);
+  JAXKERN_INLINE void combine(float (&values)[4]) const {
+    JAXKERN_UNROLL
+    for (int r = 0; r < (kCombinesAll ? Epilogue::kMostResiduals : 1); ++r) {
+      add(values, epilogue_.residuals[r], row_, epilogue_.float_result);
+    }
+    if (!kCombinesAll || !epilogue_.rescales()) return;
+    const bool is_kept = row_ < epilogue_.length_of(entry_);
+    JAXKERN_UNROLL
+    for (float& x : values) x = is_kept ? x * epilogue_.scale : 0;
   }
 
   JAXKERN_INLINE void store(const float (&values)[4]) const { write(epilogue_.y, values); }

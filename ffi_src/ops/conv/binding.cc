@@ -2,6 +2,7 @@
 
 #include "jaxkern/call.h"
 #include "ops/conv/conv.h"
+#include "ops/snake/binding.h"
 
 namespace jaxkern {
 namespace {
@@ -29,39 +30,84 @@ Window take_window(const Call& call, int64_t taps) {
   return window;
 }
 
-Convolution take_convolution(const Call& call, const Array& x, const Array& weights,
-                             const Array& y) {
-  Convolution c{x.dtype,        take_window(call, weights.shape.at(-3)),
-                x.shape.at(-3), x.shape.at(-2),
-                y.shape.at(-2), x.shape.at(-1),
-                y.shape.at(-1), {}};
+Convolution take_convolution(const Call& call, const Array& x, int64_t taps, const Array& y) {
+  Convolution c{x.dtype,        take_window(call, taps), x.shape.at(-3), x.shape.at(-2),
+                y.shape.at(-2), x.shape.at(-1),          y.shape.at(-1), {}};
   c.x = to_matrix(x, c.batch, c.x_steps, c.inputs);
   return c;
 }
 
-// Operands: x, the weights, the bias if `bias`, then the residual if `residual`. Results: y, then z
-// if `save`.
-void bind_conv1d(Call& call) {
-  const Array x = call.operand("x"), weights = call.operand("the weights").of(x.dtype);
-  const Array y = call.result("y");
-  ConvArgs args{take_convolution(call, x, weights, y), {}, call.attribute<bool>("transposed"), {}};
-  args.weights = args.transposed ? to_matrix(weights, args.window.taps, args.outputs, args.inputs)
-                                 : to_matrix(weights, args.window.taps, args.inputs, args.outputs);
-  Epilogue& out = args.out;
-  out.batch = args.batch, out.m = args.y_steps, out.n = args.outputs;
+// Operands: the bias if `bias`, the residual if `residual`, `addends` more of those, then the
+// lengths if `has_lengths`. Results after y: z if `save`.
+Epilogue take_epilogue(Call& call, const Convolution& c, const Array& y) {
+  Epilogue out{};
+  out.batch = c.batch, out.m = c.y_steps, out.n = c.outputs;
   out.nonlinearity = take_nonlinearity(call, /*gated=*/false, /*may_be_none=*/true);
-  out.float_result = x.dtype == DType::kFloat32;
+  out.float_result = c.dtype == DType::kFloat32;
+  out.scale = call.attribute<float>("scale", 1);
   const auto like_y = [&](const Array& array) {
-    return to_matrix(array.of(x.dtype), out.batch, out.m, out.n);
+    return to_matrix(array.of(c.dtype), out.batch, out.m, out.n);
   };
   out.y = like_y(y);
   if (call.attribute<bool>("bias")) {
     const Array bias = call.operand("bias").shaped({out.n});
     out.float_bias = bias.dtype == DType::kFloat32;
-    out.bias[0] = {(out.float_bias ? bias : bias.of(x.dtype)).data, out.n, 0};
+    out.bias[0] = {(out.float_bias ? bias : bias.of(c.dtype)).data, out.n, 0};
   }
-  if (call.attribute<bool>("residual")) out.residual = like_y(call.operand("residual"));
+  const auto addends = call.attribute<int64_t>("addends", 0);
+  require(0 <= addends && addends < Epilogue::kMostResiduals, "addends is ", addends);
+  out.residual_count = call.attribute<bool>("residual") + addends;
+  for (int r = 0; r < out.residual_count; ++r) out.residuals[r] = like_y(call.operand("residual"));
+  if (call.attribute<bool>("has_lengths", false)) {
+    require(c.x_steps == c.y_steps && c.window.stride == 1 && c.window.upsampling == 1,
+            "lengths need a convolution that keeps the length");
+    const Array lengths = call.operand("lengths").of(DType::kInt32).shaped({c.batch});
+    out.lengths = static_cast<const int32_t*>(lengths.data);
+  }
   if (call.attribute<bool>("save")) out.z[0] = like_y(call.result("z"));
+  return out;
+}
+
+InputSnake take_snake(Call& call, const Convolution& c) {
+  const auto parameter = [&](std::string_view name) {
+    return static_cast<float*>(call.operand(name).of(DType::kFloat32).shaped({c.inputs}).data);
+  };
+  return {parameter("alpha"), parameter("beta"), call.attribute<bool>("log_scale")};
+}
+
+// Operands: x, the weights, the epilogue's, then any Snake's alpha and beta.
+template <bool kHasSnake>
+void bind_conv1d(Call& call) {
+  const Array x = call.operand("x"), weights = call.operand("the weights").of(x.dtype);
+  const Array y = call.result("y");
+  const Convolution c = take_convolution(call, x, weights.shape.at(-3), y);
+  const bool transposed = call.attribute<bool>("transposed");
+  const ConvArgs args{c,
+                      transposed ? to_matrix(weights, c.window.taps, c.outputs, c.inputs)
+                                 : to_matrix(weights, c.window.taps, c.inputs, c.outputs),
+                      transposed, take_epilogue(call, c, y),
+                      kHasSnake ? take_snake(call, c) : InputSnake{}};
+  conv1d(call.ready(), args);
+}
+
+// The same, with packed weights.
+void bind_anti_alias_conv1d(Call& call) {
+  const Array x = call.operand("x"), weights = call.operand("the weights").of(x.dtype);
+  const Array y = call.result("y");
+  const auto taps = call.attribute<int64_t>("taps"), columns = weights.shape.at(-2);
+  require(taps > 0 && taps <= weights.size() && weights.size() <= INT32_MAX, "taps is ", taps);
+  const Convolution c = take_convolution(call, x, taps, y);
+  const int width = 16 / size_of(x.dtype);
+  const int64_t chunks = round_up(ceil_div(c.inputs, width) * taps, PackedWeights::kRoundChunks);
+  require(columns >= c.outputs && columns % 8 == 0, "the weights have ", columns, " columns");
+  const AntiAliasConvArgs args{
+      c,
+      {weights.shaped({chunks, columns, width}).data, int(chunks), int(columns), width},
+      take_epilogue(call, c, y),
+      take_snake(call, c),
+      take_filters(call)};
+  require(args.filters.can_stream() && args.filters.up.ratio == 2,
+          "the filters must have 12 taps at ratio 2");
   conv1d(call.ready(), args);
 }
 
@@ -70,7 +116,8 @@ void bind_conv1d(Call& call) {
 void bind_weight_gradient(Call& call) {
   const Array x = call.operand("x"), g = call.operand("y's cotangent").of(x.dtype);
   const Array weights = call.result("the weights' gradient");
-  WeightGradientArgs args{take_convolution(call, x, weights, g), {}, {}, false, nullptr, {}};
+  WeightGradientArgs args{
+      take_convolution(call, x, weights.shape.at(-3), g), {}, {}, false, nullptr, {}};
   args.y_cotangent = to_matrix(g, args.batch, args.y_steps, args.outputs);
   args.float_result = weights.dtype == DType::kFloat32;
   args.weights = to_matrix(args.float_result ? weights : weights.of(x.dtype), args.window.taps,
@@ -83,7 +130,9 @@ void bind_weight_gradient(Call& call) {
   conv1d_weight_gradient(call.ready(), args);
 }
 
-const Target<bind_conv1d> kConv1d("conv1d", 1);
+const Target<bind_conv1d<false>> kConv1d("conv1d", 1);
+const Target<bind_conv1d<true>> kSnakeConv1d("snake_conv1d", 1);
+const Target<bind_anti_alias_conv1d> kAntiAliasConv1d("anti_alias_snake_conv1d", 1);
 const Target<bind_weight_gradient> kWeightGradient("conv1d_weight_gradient", 1);
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include "jaxkern/epilogue.h"
 #include "jaxkern/platform.h"
 #include "jaxkern/workspace.h"
+#include "ops/snake/activation.h"
 
 namespace jaxkern {
 
@@ -29,10 +30,48 @@ struct Convolution {
   Matrix x;
 };
 
+// A Snake that x passes through first. Its result is rounded to x's dtype, and is zeros past the
+// epilogue's lengths.
+struct InputSnake {
+  const float *alpha, *beta;  // one for each input, or null for no Snake
+  bool log_scale;
+
+  JAXKERN_INLINE SnakeCoefficients<float> coefficients(int64_t input) const {
+    return make_coefficients(alpha[input], beta[input], log_scale);
+  }
+};
+
 struct ConvArgs : Convolution {
   Matrix weights;   // [taps, inputs, outputs]
   bool transposed;  // or [taps, outputs, inputs]
   Epilogue out;
+  InputSnake snake;
+};
+
+// The weights in the order that tensor cores read them: [chunks, columns, width]. A chunk is 16
+// bytes of inputs at one tap. The taps vary fastest, and zeros fill the last round of chunks.
+struct PackedWeights {
+  static constexpr int kRoundChunks = 6;  // those of the products that start together
+
+  const void* data;
+  int chunks, columns, width;
+
+  // Of every 8 columns of sums, lane q of each four holds 2q and 2q + 1. The outputs are shuffled
+  // so that it holds `width` adjacent ones, or fewer in a last group that is not full.
+  JAXKERN_INLINE int column(int output) const {
+    const int first = output - output % (4 * width), left = (columns - first) / 4;
+    const int held = left < width ? left : width;
+    const int q = (output - first) / held, i = (output - first) % held;
+    return first + i / 2 * 8 + 2 * q + i % 2;
+  }
+};
+
+// Its Snake is anti-aliased. It has no stride, upsampling or activation.
+struct AntiAliasConvArgs : Convolution {
+  PackedWeights weights;
+  Epilogue out;
+  InputSnake snake;
+  SnakeFilters filters;  // at ratio 2, with 12 taps
 };
 
 struct WeightGradientArgs : Convolution {
@@ -45,10 +84,12 @@ struct WeightGradientArgs : Convolution {
 
 // On Hopper's tensor cores if the GPU and the operands allow, and otherwise as below.
 void conv1d(Executor, const ConvArgs&);
+void conv1d(Executor, const AntiAliasConvArgs&);
 void conv1d_weight_gradient(Executor, const WeightGradientArgs&);
 
 // Slowly, on any GPU. They let a program that was exported for a Hopper run elsewhere.
 void conv1d_direct(Executor, const ConvArgs&);
+void conv1d_direct(Executor, const AntiAliasConvArgs&);
 void conv1d_weight_gradient_direct(Executor, const WeightGradientArgs&);
 
 }  // namespace jaxkern

@@ -29,6 +29,10 @@ void conv1d_direct(Executor stream, const ConvArgs& args) {
   launch_direct<DirectConv>(stream, args);
 }
 
+void conv1d_direct(Executor stream, const AntiAliasConvArgs& args) {
+  launch_direct<DirectAntiAliasConv>(stream, args);
+}
+
 void conv1d_weight_gradient_direct(Executor stream, const WeightGradientArgs& args) {
   launch_direct<DirectWeightGradient>(stream, args);
 }

@@ -13,10 +13,50 @@ JAXKERN_INLINE int64_t source_step(const Convolution& c, int64_t t, int64_t tap)
                                                                             : -1;
 }
 
-// Four outputs of one step.
+// What the convolution multiplies: step u of the signal after any Snake, and a weight.
 template <class T>
-struct DirectConv {
-  ConvArgs args;
+JAXKERN_INLINE float signal_at(const ConvArgs& args, int64_t entry, int64_t u, int64_t input) {
+  const float x = float(*args.x.at<T>(entry, u, input));
+  if (!args.snake.alpha) return x;
+  if (args.out.lengths && u >= args.out.length_of(entry)) return 0;
+  return float(T(SnakeActivation<Pass::kForward, T, float>{args.snake.coefficients(input)}(x, 0)));
+}
+
+template <class T>
+JAXKERN_INLINE float signal_at(const AntiAliasConvArgs& args, int64_t entry, int64_t u,
+                               int64_t input) {
+  const auto& [up, down] = args.filters;
+  const int64_t length = args.out.lengths ? args.out.length_of(entry) : args.x_steps;
+  SnakeActivation<Pass::kForward, T, float> snake{args.snake.coefficients(input)};
+  float y = 0;
+  for (int k = 0; u < length && k < down.taps; ++k) {
+    const int64_t reach = clamp(2 * u + k - down.centre, 0, 2 * length - 1) + up.centre;
+    float fast = 0;
+    for (int j = reach % 2; j < up.taps; j += 2) {
+      fast += up.tap[j] * float(*args.x.at<T>(entry, clamp((reach - j) / 2, 0, length - 1), input));
+    }
+    y += down.tap[k] * snake(fast, 0);
+  }
+  return float(T(y));
+}
+
+template <class T>
+JAXKERN_INLINE float weight_at(const ConvArgs& args, int64_t tap, int64_t i, int64_t o) {
+  return float(*args.weights.at<T>(tap, args.transposed ? o : i, args.transposed ? i : o));
+}
+
+template <class T>
+JAXKERN_INLINE float weight_at(const AntiAliasConvArgs& args, int64_t tap, int64_t i, int64_t o) {
+  const PackedWeights& w = args.weights;
+  const int64_t chunk = i / w.width * args.window.taps + tap;
+  return float(
+      static_cast<const T*>(w.data)[(chunk * w.columns + w.column(o)) * w.width + i % w.width]);
+}
+
+// Four outputs of one step.
+template <class T, class Args>
+struct DirectForward {
+  Args args;
 
   JAXKERN_INLINE int64_t count() const { return args.batch * args.y_steps * quads(); }
   JAXKERN_INLINE int64_t quads() const { return (args.outputs + 3) / 4; }
@@ -28,19 +68,21 @@ struct DirectConv {
     for (int64_t tap = 0; tap < args.window.taps; ++tap) {
       const int64_t u = source_step(args, t, tap), k = args.window.stored(tap);
       for (int64_t i = 0; u >= 0 && i < args.inputs; ++i) {
-        const float x = float(*args.x.at<T>(entry, u, i));
+        const float x = signal_at<T>(args, entry, u, i);
         JAXKERN_UNROLL
         for (int j = 0; j < 4; ++j) {
-          if (const int64_t o = first + j; o < args.outputs) {
-            sums[j] +=
-                x * float(*args.weights.at<T>(k, args.transposed ? o : i, args.transposed ? i : o));
-          }
+          if (first + j < args.outputs) sums[j] += x * weight_at<T>(args, k, i, first + j);
         }
       }
     }
-    FourColumns<T>::finish(args.out, entry, t, first, sums, {});
+    FourColumns<T, /*kCombinesAll=*/true>::finish(args.out, entry, t, first, sums, {});
   }
 };
+
+template <class T>
+using DirectConv = DirectForward<T, ConvArgs>;
+template <class T>
+using DirectAntiAliasConv = DirectForward<T, AntiAliasConvArgs>;
 
 // One weight, or after those one sum for the bias.
 template <class T>

@@ -16,23 +16,35 @@ struct SnakeCoefficients {
   V alpha, inverse_beta;
   V by_alpha;  // what multiplies u s c in the derivative by the alpha parameter
   V by_beta;   // what multiplies s² in the derivative by the beta parameter
+
+  JAXKERN_INLINE V value(V u, V s) const { return mad(s * inverse_beta, s, u); }
 };
+
+// From one row's parameters, and their tangents.
+JAXKERN_INLINE SnakeCoefficients<float> make_coefficients(float alpha, float beta, bool log_scale,
+                                                          float d_alpha = 1, float d_beta = 1) {
+  if (log_scale) {
+    alpha = expf(alpha), beta = expf(beta);
+    d_alpha *= alpha, d_beta *= beta;
+  }
+#ifdef __CUDA_ARCH__
+  const float inverse = __fdividef(1, beta + 1e-9f);  // within an ulp, with no call for rare cases
+#else
+  const float inverse = 1 / (beta + 1e-9f);
+#endif
+  return {alpha, inverse, 2 * inverse * d_alpha, -inverse * (inverse * d_beta)};
+}
 
 template <Pass kPass>
 JAXKERN_INLINE SnakeCoefficients<float> load_coefficients(const SnakeArgs& args, int64_t row) {
   if (args.repeats) row = args.period.divide(row).remainder;
-  float alpha = args.alpha[row], beta = args.beta[row];
+  const float alpha = args.alpha[row], beta = args.beta[row];
   float d_alpha = 1, d_beta = 1;
   if constexpr (kPass == Pass::kTangent) {
     d_alpha = args.alpha_tangent ? args.alpha_tangent[row] : 0;
     d_beta = args.beta_tangent ? args.beta_tangent[row] : 0;
   }
-  if (args.log_scale) {
-    alpha = expf(alpha), beta = expf(beta);
-    d_alpha *= alpha, d_beta *= beta;
-  }
-  const float inverse = 1 / (beta + 1e-9f);
-  return {alpha, inverse, 2 * inverse * d_alpha, -inverse * (inverse * d_beta)};
+  return make_coefficients(alpha, beta, args.log_scale, d_alpha, d_beta);
 }
 
 JAXKERN_INLINE void store_parameter_cotangents(const SnakeArgs& args, int64_t row,
@@ -60,7 +72,7 @@ struct SnakeActivation {
     const auto [s, c] = sin_cos<kSineError>(k.alpha * u);
     const V by_u = 2 * k.alpha * k.inverse_beta;
     if constexpr (kPass == Pass::kForward) {
-      return mad(s * k.inverse_beta, s, u);
+      return k.value(u, s);
     } else if constexpr (kPass == Pass::kTangent) {
       return mad(s, mad(c, mad(by_u, derivative, k.by_alpha * u), k.by_beta * s), derivative);
     } else {

@@ -1,8 +1,4 @@
-#include "ops/snake/snake.h"
-
-#include <algorithm>
-
-#include "jaxkern/call.h"
+#include "ops/snake/binding.h"
 
 namespace jaxkern {
 namespace {
@@ -24,6 +20,7 @@ SnakeArgs take_arguments(Call& call, Pass pass, const SnakeFilters* filters) {
   args.dtype = x.dtype;
   args.rows = x.along(axis);
   args.log_scale = call.attribute<bool>("log_scale");
+  args.may_use_tf32 = call.attribute<bool>("may_use_tf32", false);
   args.x = x.data;
 
   // The parameters and their tangents may all leave out the same leading axes, as a size of 1.
@@ -69,24 +66,9 @@ SnakeArgs take_arguments(Call& call, Pass pass, const SnakeFilters* filters) {
   return args;
 }
 
-Resampler take_resampler(const Call& call, const std::string& name) {
-  const auto ratio = call.attribute<int64_t>(name + "_ratio");
-  const auto taps = call.attribute<std::span<const float>>(name + "_filter");
-  require(ratio >= 1 && ratio <= Resampler::kMaxRatio, name, "_ratio is ", ratio,
-          ", expected 1 to ", Resampler::kMaxRatio);
-  const bool up = name == "up";
-  const int least = up ? 2 * ratio : 1,
-            count = std::min<size_t>(taps.size(), Resampler::kMaxTaps + 1);
-  require(count >= least && count <= Resampler::kMaxTaps, name, "_filter has ", taps.size(),
-          " taps, expected ", least, " to ", Resampler::kMaxTaps);
-  Resampler resampler{int(ratio), count, (count - (up ? int(ratio) : 1)) / 2, {}};
-  std::ranges::transform(taps, resampler.tap, [&](float tap) { return up ? ratio * tap : tap; });
-  return resampler;
-}
-
 template <Pass kPass>
 void bind_anti_alias_snake(Call& call) {
-  const SnakeFilters filters{take_resampler(call, "up"), take_resampler(call, "down")};
+  const SnakeFilters filters = take_filters(call);
   const SnakeArgs args = take_arguments(call, kPass, &filters);
   (filters.can_stream() ? anti_alias_snake : general_anti_alias_snake)(call.ready(), args, filters);
 }

@@ -21,9 +21,12 @@ struct SnakeArgs {
   DType dtype;
   Rows rows;
   bool log_scale;
+  bool may_use_tf32;  // in the second filter, where the result is to be a bfloat16 operand of a
+                      // product
   const void* x;
   const float *alpha, *beta;
-  const int32_t* lengths;  // one for each row, or null. Past its length, a row's results are zero.
+  const int32_t*
+      lengths;  // null, or one for each row, alike along `inner`. Later results are zero.
   const void* derivative;  // the tangent of x, or the cotangent of y
   const float *alpha_tangent, *beta_tangent;
   // If `repeats`, those four hold only the first rows' values, which come again with this period.

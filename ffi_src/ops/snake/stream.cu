@@ -8,6 +8,7 @@
 // At ratio 2, float32 is bound by memory. The rest is bound by instruction issue: each fast sample
 // takes 12 multiply-adds forward and 18 in the derivatives, plus the activation.
 #include "jaxkern/cuda/staging.cuh"
+#include "ops/snake/sm90/kernel.h"
 #include "ops/snake/stream.h"
 #include "ops/snake/sums.cuh"
 #include "ops/snake/tiling.cuh"
@@ -106,8 +107,9 @@ __global__ void __launch_bounds__(SnakeTiling::kMaxThreads, kResidentBlocks<kPas
   const BlockRank rank{threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z),
                        blockDim.x * blockDim.y * blockDim.z};
 
-  // The tile: where it starts, and how much of it the array fills.
-  const auto [rest, slice] = tiling.slices.divide(blockIdx.x);
+  // The tile: where it starts, and how much of it the array fills. The last comes first, since the
+  // L2 cache may still hold what the kernel before wrote last.
+  const auto [rest, slice] = tiling.slices.divide(gridDim.x - 1 - blockIdx.x);
   const auto [group, chunk] = tiling.chunks.divide(rest);
   const int span = tiling.segments * tiling.segment, pitch = tiling.width;
   const int64_t entry = int64_t{group} * tiling.entries, time = int64_t{chunk} * span;
@@ -163,6 +165,9 @@ __global__ void __launch_bounds__(SnakeTiling::kMaxThreads, kResidentBlocks<kPas
 void anti_alias_snake(Executor stream, const SnakeArgs& args, const SnakeFilters& taps) {
   const int64_t rows = args.rows.outer * args.rows.inner;
   if (rows == 0) return;
+#ifdef JAXKERN_SM90
+  if (sm90::supports(args, taps) && runs_sm90()) return sm90::anti_alias_snake(stream, args, taps);
+#endif
   dispatch_float(args.dtype, [&]<class T>() {
     const int step_bytes = (args.pass == Pass::kForward ? 1 : 2) * sizeof(T);
     const SnakeTiling tiling(args.rows, args.pass, sizeof(T));

@@ -9,7 +9,14 @@ namespace jaxkern {
 
 inline constexpr unsigned kSumRadix = 16, kMaxSummingThreads = kSumRadix * kSumRadix;
 
-// Every thread of the block calls this. The block is number `chunk` of its rows' `chunks`.
+// One thread calls this for number `chunk` of a row's `chunks`.
+__device__ __forceinline__ void store_chunk_sums(const SnakeArgs& args, int64_t row, unsigned chunk,
+                                                 unsigned chunks, ParameterSums<float> sums) {
+  if (chunks == 1) return store_parameter_cotangents(args, row, sums);
+  args.partial_sums[row * args.slots + chunk] = sums;
+}
+
+// Every thread of the block calls this. The block has that chunk of each of its rows.
 __device__ __forceinline__ void store_block_sums(const SnakeArgs& args, bool has_row, int64_t row,
                                                  unsigned chunk, unsigned chunks,
                                                  ParameterSums<float> sums) {
@@ -27,9 +34,7 @@ __device__ __forceinline__ void store_block_sums(const SnakeArgs& args, bool has
       sums.beta += all[thread + y * blockDim.x].beta;
     }
   }
-  if (!has_row || threadIdx.y != 0) return;
-  if (chunks == 1) return store_parameter_cotangents(args, row, sums);
-  args.partial_sums[row * args.slots + chunk] = sums;
+  if (has_row && threadIdx.y == 0) store_chunk_sums(args, row, chunk, chunks, sums);
 }
 
 // Launches the sum over blocks, if there is one to do.

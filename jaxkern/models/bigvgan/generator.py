@@ -14,10 +14,11 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxkern._core.arguments import as_float, as_integers
 from jaxkern._core.dtypes import arithmetic_dtype
 from jaxkern._core.primitive import Implementation
-from jaxkern.models.bigvgan.config import Activation, Architecture, Config, Convolution
+from jaxkern.models.bigvgan.config import Activation, Architecture, Block, Config, Convolution
 from jaxkern.ops.conv import conv1d, conv_transpose1d
-from jaxkern.ops.snake import anti_alias_snake
-from jaxkern.ops.snake.resampling import is_before
+from jaxkern.ops.snake_conv.apply import snake_convolve
+from jaxkern.ops.snake_conv.separate import masked
+from jaxkern.ops.snake_conv.weights import pack_together
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -57,48 +58,52 @@ class Generator:
         if counts is not None and counts.shape != x.shape[:1]:
             raise ValueError(f"lengths must have shape {x.shape[:1]}, got {counts.shape}")
 
-        # A convolution must see zeros after each clip. An activation leaves those by itself.
-        def masked(x: Array) -> Array:
-            return x if counts is None else jnp.where(is_before(counts[:, None, None], x, -2), x, 0)
+        # Only Hopper has kernels for convolutions, and a generator takes "ffi" everywhere.
+        conv_implementation: Implementation = "xla" if implementation == "xla" else None
 
-        def activate(x: Array, layer: Activation) -> Array:
-            alpha, beta = params[f"{layer.name}.act.alpha"], params.get(f"{layer.name}.act.beta")
-            return anti_alias_snake(
-                x,
-                alpha,
-                beta,
-                log_scale=model.log_scale,
-                lengths=counts,
-                implementation=implementation,
-            )
-
-        def convolve(x: Array, layer: Convolution, residual: Array | None = None) -> Array:
+        def weights(layer: Convolution) -> tuple[Array, dict[str, Any]]:
+            bias = params[f"{layer.name}.bias"] if layer.has_bias else None
+            options = {"bias": bias, "implementation": conv_implementation}
             weight = params[f"{layer.name}.weight"]
-            options: dict[str, Any] = {
-                "bias": params[f"{layer.name}.bias"] if layer.has_bias else None,
-                # Only Hopper has kernels for these, and a generator takes "ffi" everywhere.
-                "implementation": "xla" if implementation == "xla" else None,
-            }
-            if not layer.rate:
-                return conv1d(x, weight.T, residual=residual, dilation=layer.dilation, **options)
-            kernel, padding = weight.transpose(2, 0, 1), (layer.width - layer.rate) // 2
-            return conv_transpose1d(x, kernel, stride=layer.rate, padding=padding, **options)
+            return weight.transpose(2, 0, 1) if layer.rate else weight.T, options
 
-        x = convolve(masked(x), model.first)
-        for up, blocks in model.stages:
-            x = convolve(masked(x), up)
-            if counts is not None and up.rate:
-                counts = jnp.where(counts > 0, counts * up.rate + up.extra_steps, 0)
-            outputs = []
-            for block in blocks:
+        def activate_and_convolve(
+            x: Array, activation: Activation, layer: Convolution, **epilogue: Any
+        ) -> Array:
+            kernel, options = weights(layer)
+            name = f"{activation.name}.act"
+            return snake_convolve(
+                x, params[f"{name}.alpha"], params.get(f"{name}.beta"), kernel, anti_alias=True,
+                log_scale=model.log_scale, lengths=counts, dilation=layer.dilation,
+                snake_implementation=implementation, **options, **epilogue,
+            )  # fmt: skip
+
+        def run_block(x: Array, block: Block, **last_epilogue: Any) -> Array:
+            names = [f"{layer.name}.weight" for branch in block for _, layer in branch]
+            packed = iter(pack_together([params[name] for name in names]))
+            for branch in block:
                 y = x
-                for branch in block:
-                    residuals = [None] * (len(branch) - 1) + [y]
-                    for (activation, layer), residual in zip(branch, residuals, strict=True):
-                        y = convolve(activate(y, activation), layer, residual)
-                outputs.append(y)
-            x = sum(outputs[1:], outputs[0]) / len(outputs)
-        x = masked(convolve(activate(x, model.last_activation), model.last))[..., 0]
+                for pair in branch[:-1]:
+                    y = activate_and_convolve(y, *pair, packed=next(packed))
+                epilogue = {"residual": x, **(last_epilogue if branch is block[-1] else {})}
+                x = activate_and_convolve(y, *branch[-1], packed=next(packed), **epilogue)
+            return x
+
+        # A convolution must see zeros after each clip. One that follows a Snake leaves those.
+        kernel, options = weights(model.first)
+        x = masked(conv1d(masked(x, counts), kernel, **options), counts)
+        for up, blocks in model.stages:
+            kernel, options = weights(up)
+            rate = up.rate or 1
+            x = conv_transpose1d(x, kernel, stride=rate, padding=(up.width - rate) // 2, **options)
+            if counts is not None:
+                counts = jnp.where(counts > 0, counts * rate + up.extra_steps, 0)
+            # The last convolution of all takes the mean of the blocks, so its block must have one.
+            *others, last = sorted(blocks, key=bool)
+            addends = [run_block(x, block) for block in others]
+            mean = {"addends": addends, "scale": 1 / len(blocks)}
+            x = run_block(x, last, **mean) if last else masked(x, counts)
+        x = activate_and_convolve(x, model.last_activation, model.last)[..., 0]
         return jnp.tanh(x) if model.ends_in_tanh else x.clip(-1, 1)
 
     def __repr__(self) -> str:

@@ -1,20 +1,15 @@
-"""1-D convolutions with fused epilogues: the public functions and their checks."""
+"""1-D convolutions with fused epilogues: the public functions."""
 
-from typing import Any
-
-import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import max_dim
 from jax.typing import ArrayLike
 
-from jaxkern._core.arguments import as_array, as_count, as_integer, check_choice
+from jaxkern._core.arguments import as_count
 from jaxkern._core.dispatch import jitted, operand
 from jaxkern._core.primitive import Implementation
-from jaxkern.ops.activations import check_activation, weak_after
+from jaxkern.ops.activations import weak_after
 from jaxkern.ops.conv.apply import convolve
-from jaxkern.ops.conv.folding import count_lines
-
-Padding = int | tuple[int, int]
+from jaxkern.ops.conv.arguments import Padding, as_pair, check_conv1d, check_length, check_shapes
 
 
 @jitted(x=operand, kernel=operand, bias=operand, residual=operand)
@@ -54,24 +49,11 @@ def conv1d(
     >>> print(conv1d(x, kernel, padding="CAUSAL")[:, 0])
     [1. 3. 6.]
     """
-    if activation is not None:
-        check_activation(activation)
-    stride, dilation = as_count("stride", stride), as_count("dilation", dilation)
-    groups = as_count("groups", groups)
-    signal, weights = _check_shapes(x, kernel, groups)
-    steps, reach = signal.shape[-2], (weights.shape[0] - 1) * dilation
-    if isinstance(padding, str):
-        check_choice("padding", padding, ("SAME", "VALID", "CAUSAL"))
-        same = max_dim((count_lines(steps, stride) - 1) * stride + reach + 1 - steps, 0)
-        named = {"SAME": (same // 2, same - same // 2), "VALID": (0, 0), "CAUSAL": (reach, 0)}
-        left, right = named[padding]
-    else:
-        left, right = _as_pair(padding)
-        _check_length(steps + left + right, padding, signal)
-    length = max_dim(count_lines(steps + left + right - reach, stride), 0)
+    signal, weights, options = check_conv1d(
+        x, kernel, activation, stride, dilation, padding, groups
+    )
     y = convolve(
-        signal, weights, bias, residual, length=length, before=left, stride=stride,
-        dilation=dilation, groups=groups, activation=activation, precision=precision,
+        signal, weights, bias, residual, **options, precision=precision,
         implementation=implementation,
     )  # fmt: skip
     return weak_after(activation, y, x, kernel, bias, residual)
@@ -105,42 +87,13 @@ def conv_transpose1d(
     >>> print(conv_transpose1d(x, kernel, stride=2)[:, 0])
     [ 1.  2. 13. 20. 30.]
     """
-    stride, (left, right) = as_count("stride", stride), _as_pair(padding)
-    signal, weights = _check_shapes(x, kernel, 1)
+    stride, (left, right) = as_count("stride", stride), as_pair(padding)
+    signal, weights = check_shapes(x, kernel, 1)
     steps, taps = signal.shape[-2], weights.shape[0]
     length = 0 if steps == 0 else (steps - 1) * stride + taps - left - right
-    _check_length(length, padding, signal)
+    check_length(length, padding, signal)
     y = convolve(
         signal, weights, bias, length=max_dim(length, 0), before=taps - 1 - left, upsampling=stride,
         flipped=True, precision=precision, implementation=implementation,
     )  # fmt: skip
     return weak_after(None, y, x, kernel, bias)
-
-
-def _check_shapes(x: ArrayLike, kernel: ArrayLike, groups: int) -> tuple[Array, Array]:
-    x, kernel = as_array("x", x), as_array("kernel", kernel)
-    if jnp.ndim(x) < 2:
-        raise ValueError(f"x must be [..., T, in], got shape {x.shape}")
-    if kernel.ndim != 3 or kernel.shape[0] == 0:
-        raise ValueError(f"kernel must be [taps, in, out] with a tap or more, got {kernel.shape}")
-    if x.shape[-1] != groups * kernel.shape[1]:
-        inputs = "in" if groups == 1 else f"in / {groups}"
-        raise ValueError(
-            f"x {x.shape} must be [..., T, in], with its channels last, and kernel {kernel.shape} "
-            f"must be [taps, {inputs}, out]"
-        )
-    if kernel.shape[2] % groups:
-        raise ValueError(f"groups={groups} must divide the outputs of kernel {kernel.shape}")
-    return x, kernel
-
-
-def _as_pair(padding: Any) -> tuple[int, int]:
-    pair = padding if isinstance(padding, tuple | list) else (padding, padding)
-    if len(pair) != 2:
-        raise ValueError(f"padding must be an integer or (left, right), got {padding!r}")
-    return as_integer("padding", pair[0]), as_integer("padding", pair[1])
-
-
-def _check_length(length: Any, padding: Any, x: Array) -> None:
-    if isinstance(length, int) and length < 0:
-        raise ValueError(f"padding={padding!r} trims more steps than there are, for x {x.shape}")

@@ -1,6 +1,7 @@
 """From any 1-D convolution of checked shapes to one that the primitive takes."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -38,8 +39,12 @@ def convolve(
     activation: str | None = None,
     precision: Any,
     implementation: Implementation,
+    operation: Callable[..., Sequence[Array]] = conv_p,
 ) -> Array:
-    """The options are those of `Window` and `Convolution`, without their restrictions."""
+    """The options are those of `Window` and `Convolution`, without their restrictions.
+
+    `operation` is called as the primitive would be, for an op that extends the convolution.
+    """
     dtype = jnp.result_type(x, kernel)
     if not jnp.issubdtype(dtype, jnp.number):
         raise TypeError(f"x and kernel must hold numbers, got {x.dtype} and {kernel.dtype}")
@@ -69,7 +74,7 @@ def convolve(
         residual = as_addend("residual", residual, result.shape, dtype)
         operands.append(broadcast_to(gathered(residual, -2).astype(dtype), result))
     uncovered = _uncovered(conv, kernel)
-    (y,) = conv_p(*operands, conv=conv, implementation=implementation, uncovered=uncovered)
+    (y,) = operation(*operands, conv=conv, implementation=implementation, uncovered=uncovered)
     y = gathered(y, -2)
     if spec_of(given)[-2]:
         y = jax.reshard(y, given.sharding.update(spec=jax.P(*spec_like(given, y.shape))))

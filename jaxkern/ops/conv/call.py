@@ -1,6 +1,7 @@
 """Turns a convolution into one that the Hopper kernels take, and calls them."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -17,47 +18,80 @@ from jaxkern.ops.conv.choice import (
     Layout,
     forward_layout,
     packed_periods,
+    unfolded_layout,
     weight_gradient_layout,
 )
-from jaxkern.ops.conv.convolution import Convolution, WeightGradient, Window
+from jaxkern.ops.conv.convolution import Convolution, Extras, WeightGradient, Window
 from jaxkern.ops.conv.folding import count_lines, pad_axis, resize, to_lines
 
 # The weights' gradient needs a set of sums for each split of time. A split is never shorter than
 # this, and the tiles round each set up to at most TILE_ROWS and TILE_COLUMNS more.
 MIN_SPLIT, MAX_PARTIAL_SUMS, TILE_ROWS = 128, 20 << 20, 512
 CACHE_LINE = 32  # in floats: each piece of the workspace starts on one
+NO_EXTRAS = Extras()
 
 
-def call_convolution(*operands: Array, target: Target, conv: Convolution) -> list[Array]:
-    x, kernel, bias, residual = conv.split(operands)
-    shape = (*x.shape[:-2], conv.length, conv.outputs(kernel))
-    layout = forward_layout(conv.window, x.shape[-1], shape[-1], x.dtype)
+def call_convolution(
+    *operands: Array, target: Target, conv: Convolution, extras: Extras = NO_EXTRAS
+) -> list[Array]:
+    x, kernel, _, _ = conv.split(operands)
+    sizes = conv.window, x.shape[-1], conv.outputs(kernel)
+    has_lengths = extras.lengths is not None  # which count the lines of each clip
+    layout = unfolded_layout(*sizes) if has_lengths else forward_layout(*sizes, x.dtype)
 
     # Tensor cores read TF32 only along the sum.
     transposed = x.dtype == jnp.float32 or (conv.transposed and not layout.folding)
     kernel = _arrange_kernel(conv.inputs_first(kernel), layout)
+    weights = kernel.mT if transposed else kernel
+    return call_in_layout(
+        target, layout, weights, operands, conv, extras, not has_lengths, transposed=transposed
+    )
+
+
+def call_in_layout(
+    target: Target,
+    layout: Layout,
+    weights: Array,
+    operands: Sequence[Array],
+    conv: Convolution,
+    extras: Extras,
+    may_pack: bool,
+    **attributes: Any,
+) -> list[Array]:
+    """Arranges all but the `weights`, which take the kernel's place among the operands."""
+    x, kernel, bias, residual = conv.split(operands)
+    shape = (*x.shape[:-2], conv.length, conv.outputs(kernel))
     x = _arrange(x, layout.x_steps, layout.inputs)
 
     # Each phase of y must have as many lines as the others.
     window, clips = layout.window, x.shape[0]
     lines = count_lines(conv.length, layout.y_steps * window.upsampling) * window.upsampling
-    if periods := packed_periods(window, x.shape[1], (clips, lines, layout.outputs), TILE_STEPS):
+    y_shape = clips, lines, layout.outputs
+    if periods := may_pack and packed_periods(window, x.shape[1], y_shape, TILE_STEPS):
         x, lines = _pack(x, periods * window.stride), periods * window.upsampling
-    y_shape = (1, clips * lines, layout.outputs) if periods else (clips, lines, layout.outputs)
+        y_shape = 1, clips * lines, layout.outputs
 
-    arranged = [x, kernel.mT if transposed else kernel]
+    arranged = [x, weights]
     if bias is not None:
         arranged.append(_pad_to(jnp.tile(bias, layout.y_steps), 0, layout.outputs))
-    if residual is not None:
-        residual = _arrange(residual, layout.y_steps, layout.outputs)
-        arranged.append(_pad_to(residual, 1, lines).reshape(y_shape))
+    for addend in jax.tree.leaves([residual, extras.addends]):
+        addend = _arrange(addend, layout.y_steps, layout.outputs)
+        arranged.append(_pad_to(addend, 1, lines).reshape(y_shape))
+    if extras.lengths is not None:
+        arranged.append(extras.lengths.reshape(clips))
+        attributes["has_lengths"] = True
+    if extras.addends or extras.scale != 1:
+        attributes |= {"addends": len(extras.addends), "scale": extras.scale}
+    if extras.snake:
+        *parameters, attributes["log_scale"] = extras.snake
+        arranged += [_pad_to(jnp.tile(p, layout.x_steps), 0, layout.inputs) for p in parameters]
 
     results = call_target(
         target,
         [jax.ShapeDtypeStruct(y_shape, x.dtype)] * (1 + conv.save),
         *arranged,
         **_attributes(window),
-        transposed=transposed,
+        **attributes,
         bias=conv.bias,
         activation=conv.activation or "none",
         residual=conv.residual,

@@ -83,6 +83,15 @@ def forward_layout(window: Window, inputs: int, outputs: int, dtype: Any) -> Lay
     return _cheapest(window, inputs, outputs, cycles)
 
 
+def unfolded_layout(window: Window, inputs: int, outputs: int) -> Layout:
+    return Layout(
+        None,
+        window,
+        _round_up(inputs, BOX if window.stride > 1 else ALIGNMENT),
+        _round_up(outputs, BOX if window.upsampling > 1 else ALIGNMENT),
+    )
+
+
 def weight_gradient_layout(window: Window, inputs: int, outputs: int) -> Layout:
     def cycles(layout: Layout) -> float:
         slots = max(layout.window.taps * math.ceil(layout.inputs / BOX) + 1, 4)
@@ -110,12 +119,7 @@ def _cheapest(
 
 
 def _layouts(window: Window, inputs: int, outputs: int) -> Iterator[Layout]:
-    yield Layout(
-        None,
-        window,
-        _round_up(inputs, BOX if window.stride > 1 else ALIGNMENT),
-        _round_up(outputs, BOX if window.upsampling > 1 else ALIGNMENT),
-    )
+    yield unfolded_layout(window, inputs, outputs)
     for periods in (1, 2, 4, 8):
         folding = Folding(window, periods)
         channels = folding.x_steps * inputs, folding.y_steps * outputs

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import Array
@@ -89,6 +89,29 @@ class Convolution:
         """The type of y, which is sharded like x."""
         shape = (*x.shape[:-2], self.length, self.outputs(kernel))
         return result_type([x, kernel], shape, x.dtype, spec_like(x, shape))
+
+
+class Snake(NamedTuple):
+    """Its parameters are float32, with one for each input."""
+
+    alpha: Array
+    beta: Array
+    log_scale: bool
+
+
+class Extras(NamedTuple):
+    """What the forward kernel can do around a `Convolution`.
+
+    Attributes:
+        snake: The activation of x.
+        addends, scale: y becomes `(y + sum(addends)) * scale`.
+        lengths: For each clip, the steps after which the activated x and y are zeros.
+    """
+
+    snake: Snake | None = None
+    addends: Sequence[Array] = ()
+    scale: float = 1.0
+    lengths: Array | None = None
 
 
 @dataclass(frozen=True)

@@ -135,6 +135,8 @@ def _direct(conv: Convolution, x: Array, kernel: Array) -> Array:
     after = (conv.length - 1) * w.stride + w.reach + 1 - w.before - x.shape[1]
     if not isinstance(after, int):  # lax takes no symbolic padding
         x, after = pad_axis(x, 1, 0, after), 0
+    elif 0 < w.before - after < w.stride:  # cuDNN pads both ends alike, and no more steps result
+        after = w.before
     return lax.conv_general_dilated(
         x, kernel, [w.stride], [(w.before, after)], None, [w.dilation], ("NWC", "WIO", "NWC"),
         conv.groups, precision=conv.precision,

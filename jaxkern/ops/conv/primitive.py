@@ -32,7 +32,51 @@ from jaxkern.ops.conv.convolution import Convolution, WeightGradient
 from jaxkern.ops.conv.formula import formula, weight_gradient_formula
 
 
-class _ConvolutionKernel(Operation):
+class ClipOperation(Operation):
+    """A forward convolution. Each of its operands has the clips' leading axes, or is a weight."""
+
+    def describe(self, **params: Any) -> tuple[Convolution, Weights]:
+        raise NotImplementedError
+
+    def call(self, *operands: Array, is_hopper: bool, **params: Any) -> Sequence[Array]:
+        """The kernels, on one device's clips."""
+        raise NotImplementedError
+
+    def batch(
+        self, vmap: Any, operands: Sequence[Array], dims: Sequence[int | None], /, **params: Any
+    ) -> Sequence[Array]:
+        """The mapped axis joins the clips, unless each entry has weights of its own."""
+        weights = self.describe(**params)[1].operands
+        if any(dims[index] is not None for index in weights):
+            return self.batch_apart(operands, dims, **params)
+        at_front = partial(batching.bdim_at_front, mesh_axis=vmap.explicit_mesh_axis)
+        operands = [
+            operand if index in weights else at_front(operand, dims[index], vmap.size)
+            for index, operand in enumerate(operands)
+        ]
+        return self.bind(*operands, **params)
+
+    def lower(
+        self, platform: str, ctx: mlir.LoweringRuleContext, operands: Sequence[Any], **params: Any
+    ) -> Any:
+        conv, weights = self.describe(**params)
+        avals: Any = ctx.avals_in
+        y: Any = ctx.avals_out[0]
+        # An operand with no channels, such as the lengths, cannot be sharded along them.
+        others = {*weights.operands, *(n for n, aval in enumerate(avals) if aval.ndim != y.ndim)}
+        pays = kernel_pays(conv.window, y, is_forward=True)
+        _check_choice(platform, ctx, Weights(others), pays, **params)
+        if not is_partitioned(ctx):
+            is_hopper = LIBRARIES[platform].runs_sm90(local_gpus(ctx))
+            call = partial(self.call, is_hopper=is_hopper, **params)
+            return mlir.lower_fun(call, multiple_results=True)(ctx, *operands)
+        clips = spec_of(avals[0])[:-2]
+        inputs = [[] if index in weights.operands else clips for index in range(len(avals))]
+        outputs = [clips] * len(ctx.avals_out)
+        return lower_per_shard(ctx, partial(self.bind, **params), operands, inputs, outputs)
+
+
+class _ConvolutionKernel(ClipOperation):
     def __init__(self) -> None:
         def results(x: ShapedArray, kernel: ShapedArray, *_: Any, conv: Convolution) -> Any:
             return [conv.result(x, kernel)] * (1 + conv.save)
@@ -43,19 +87,11 @@ class _ConvolutionKernel(Operation):
         drop_unused_saves(self, "conv")
         checkpoint_as(self, _as_conv_general_dilated)
 
-    def batch(
-        self, vmap: Any, operands: Sequence[Array], dims: Sequence[int | None], /, **params: Any
-    ) -> Sequence[Array]:
-        """The mapped axis joins the clips, unless each entry has weights of its own."""
-        weights = _weights(params["conv"]).operands
-        if any(dims[index] is not None for index in weights):
-            return self.batch_apart(operands, dims, **params)
-        at_front = partial(batching.bdim_at_front, mesh_axis=vmap.explicit_mesh_axis)
-        operands = [
-            operand if index in weights else at_front(operand, dims[index], vmap.size)
-            for index, operand in enumerate(operands)
-        ]
-        return self.bind(*operands, **params)
+    def describe(self, **params: Any) -> tuple[Convolution, Weights]:
+        return params["conv"], Weights(range(1, 2 + params["conv"].bias))
+
+    def call(self, *operands: Array, is_hopper: bool, **params: Any) -> Sequence[Array]:
+        return call_convolution(*operands, target=self.target, conv=params["conv"])
 
     def _jvp(
         self, primals: Sequence[Array], tangents: Sequence[Any], *, conv: Convolution, **params: Any
@@ -114,24 +150,6 @@ class _ConvolutionKernel(Operation):
             *[g if of_residual else None] * conv.residual,
         ]
         return list(map(_as_cotangent_of, operands, present))
-
-    def lower(
-        self, platform: str, ctx: mlir.LoweringRuleContext, operands: Sequence[Any], **params: Any
-    ) -> Any:
-        conv = params["conv"]
-        avals: Any = ctx.avals_in
-        weights = _weights(conv)
-        y: Any = ctx.avals_out[0]
-        _check_choice(
-            platform, ctx, weights, kernel_pays(conv.window, y, is_forward=True), **params
-        )
-        if not is_partitioned(ctx):
-            call = partial(call_convolution, target=self.target, conv=conv)
-            return mlir.lower_fun(call, multiple_results=True)(ctx, *operands)
-        clips = spec_of(avals[0])[:-2]
-        inputs = [[] if index in weights.operands else clips for index in range(len(avals))]
-        outputs = [clips] * len(ctx.avals_out)
-        return lower_per_shard(ctx, partial(self.bind, **params), operands, inputs, outputs)
 
 
 class _WeightGradientKernel(Operation):
@@ -198,10 +216,6 @@ class _WeightGradientKernel(Operation):
             return [kernel.astype(gradient.dtype), *bias]
 
         return lower_per_shard(ctx, summed, operands, [clips] * 2, [[]] * len(ctx.avals_out))
-
-
-def _weights(conv: Convolution) -> Weights:
-    return Weights(range(1, 2 + conv.bias))
 
 
 def _linear(

@@ -1,15 +1,15 @@
 """The Snake activation, plain and between an upsampling and a downsampling filter."""
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxkern._core.arguments import as_axis, as_flag, as_float, as_integers
+from jaxkern._core.arguments import as_axis, as_flag, as_float
 from jaxkern._core.broadcasting import spread_over_rows
 from jaxkern._core.dispatch import integers, jitted, operand
-from jaxkern._core.dtypes import arithmetic_dtype, unless_kernel_float, weak_like
+from jaxkern._core.dtypes import unless_kernel_float, weak_like
 from jaxkern._core.primitive import Implementation
+from jaxkern.ops.snake.arguments import as_lengths, as_parameter
 from jaxkern.ops.snake.primitives import anti_alias_snake_p, snake_p
 from jaxkern.ops.snake.resampling import Resampler
 
@@ -127,13 +127,7 @@ def _parameters(
     x: Array, alpha: ArrayLike, beta: ArrayLike | None, channels: int, time: int
 ) -> list[Array]:
     def per_row(name: str, value: ArrayLike) -> Array:
-        value = as_float(name, value).astype(arithmetic_dtype(x.dtype))
-        values = value.squeeze(tuple(axis for axis, size in enumerate(value.shape) if size == 1))
-        if values.shape not in ((), (x.shape[channels],)):
-            raise ValueError(
-                f"{name} must have shape ({x.shape[channels]},), a value for each channel on axis "
-                f"{channels} of x; got {value.shape}"
-            )
+        values = as_parameter(name, value, x, channels)
         return spread_over_rows(jnp.expand_dims(values, range(channels + 1, 0)), x, time)
 
     alphas = per_row("alpha", alpha)
@@ -141,11 +135,4 @@ def _parameters(
 
 
 def _row_lengths(lengths: ArrayLike, x: Array, time: int) -> Array:
-    lengths = as_integers("lengths", lengths)
-    if lengths.shape != x.shape[:-2]:
-        raise ValueError(
-            f"lengths must have shape {x.shape[:-2]} for x {x.shape}, got {lengths.shape}"
-        )
-    if lengths.dtype != np.int32:
-        lengths = lengths.clip(0, 2**31 - 1).astype(np.int32)
-    return spread_over_rows(lengths[..., None, None], x, time)
+    return spread_over_rows(as_lengths(lengths, x)[..., None, None], x, time)

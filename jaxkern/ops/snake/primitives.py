@@ -12,18 +12,20 @@ from jaxkern.ops.snake.formula import anti_alias_formula, anti_alias_results, sn
 from jaxkern.ops.snake.resampling import Resampler
 
 
-def _anti_alias_plan(
-    *operands: ShapedArray, axis: int, log_scale: bool, up: Resampler, down: Resampler
-) -> CustomCall:
-    attributes = {
-        "axis": axis,
-        "log_scale": log_scale,
-        "has_lengths": len(operands) == 4,
+def filter_attributes(up: Resampler, down: Resampler) -> dict[str, Any]:
+    return {
         "up_ratio": up.ratio,
         "down_ratio": down.ratio,
         "up_filter": np.array(up.taps, np.float32),
         "down_filter": np.array(down.taps, np.float32),
     }
+
+
+def _anti_alias_plan(
+    *operands: ShapedArray, axis: int, log_scale: bool, up: Resampler, down: Resampler
+) -> CustomCall:
+    attributes = {"axis": axis, "log_scale": log_scale, "has_lengths": len(operands) == 4}
+    attributes |= filter_attributes(up, down)
     return CustomCall(attributes, axis, may_repeat=(1, 2), gathers=True)
 
 

@@ -21,6 +21,8 @@ void run(const Args& args) {
 
 void conv1d(Executor, const ConvArgs& args) { run<DirectConv>(args); }
 
+void conv1d(Executor, const AntiAliasConvArgs& args) { run<DirectAntiAliasConv>(args); }
+
 void conv1d_weight_gradient(Executor, const WeightGradientArgs& args) {
   run<DirectWeightGradient>(args);
 }

@@ -169,3 +169,13 @@ def test_float64_runs_the_formula_in_float64(rng):
         assert_close(y, reference.value(reference.anti_alias_snake, x, alpha), 1e-13)
         with pytest.raises(NotImplementedError, match="for float64"):
             anti_alias_snake(x, alpha, implementation="ffi")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(
+    ("c", "t"),
+    [*((48, t) for t in (112, 113, 119, 127, 128, 129, 135, 136, 137)), (72, 1001), (200, 515)],
+)
+def test_wide_16_bit_rows_on_tensor_cores(rng, dtype, c, t):
+    check_size(rng, 3, c, t, -1, dtype)

@@ -40,16 +40,23 @@ def test_empty_input(implementation, shape, channel_axis):
 
 @layouts
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("time", [0, 64, 69])
-def test_a_nan_reaches_five_samples_each_way_and_no_other_row(rng, channel_axis, dtype, time):
-    x = normal(rng, (3, 70, 4), dtype)
+@pytest.mark.parametrize(
+    ("time", "shape"),
+    [(t, (3, 70, 4)) for t in (0, 64, 69)]
+    + [pytest.param(t, (3, 270, 56), marks=pytest.mark.gpu) for t in (0, 120, 135, 269)],
+    ids=str,
+)
+def test_a_nan_reaches_five_samples_each_way_and_no_other_row(
+    rng, channel_axis, dtype, time, shape
+):
+    x = normal(rng, shape, dtype)
     x[1, time, 2] = np.nan
     expected = np.zeros(x.shape, bool)
     expected[1, max(time - 5, 0) : time + 6, 2] = True
     y, dy, (dx, *parameters) = all_passes(np.moveaxis(x, -1, channel_axis), channel_axis)
     for result in (y, dy, dx):
         np.testing.assert_array_equal(np.isnan(result), np.moveaxis(expected, -1, channel_axis))
-    np.testing.assert_array_equal(np.isnan(parameters), [[False, False, True, False]] * 2)
+    np.testing.assert_array_equal(np.isnan(parameters), [np.arange(shape[2]) == 2] * 2)
 
 
 def test_huge_finite_input_stays_finite():

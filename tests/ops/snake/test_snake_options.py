@@ -141,6 +141,17 @@ def test_a_filter_in_torch_s_shape(rng):
 def test_each_row_gives_what_it_would_alone(
     rng, channel_axis, implementation, setting, dtype, t, lengths
 ):
+    check_lengths(rng, channel_axis, implementation, setting, dtype, t, lengths)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_lengths_and_lopsided_filters_on_tensor_cores(rng, dtype):
+    lengths = [*range(-1, 18), *range(119, 138), 299, 300, 301]
+    check_lengths(rng, -1, "ffi", SETTINGS[0], dtype, 300, lengths, channels=56)
+
+
+def check_lengths(rng, channel_axis, implementation, setting, dtype, t, lengths, channels=3):
     options, time = resampling(rng, *setting), -3 - channel_axis
     clipped = np.clip(lengths, 0, t)
 
@@ -168,7 +179,7 @@ def test_each_row_gives_what_it_would_alone(
     ours = partial(
         anti_alias_snake, lengths=np.array(lengths), implementation=implementation, **options
     )
-    shape = (len(lengths), t, 3) if channel_axis == -1 else (len(lengths), 3, t)
+    shape = (len(lengths), t, channels) if channel_axis == -1 else (len(lengths), channels, t)
     check(rng, ours, alone, shape, channel_axis, dtype, pad_with_nan)
 
 

@@ -44,9 +44,14 @@ double estimate_time(const ConvArgs& args, const ForwardPlan& plan, int multipro
   const double multiplying = count * slices * tile.slice_cycles();
   const double lines =
       taps.groups * (tile.rows() + taps.halo()) + !plan.resident * count * tile.columns;
-  const double loading = lines * slices * kSliceBytes / 32;
+  const double loading = lines * slices * kSliceBytes / (getenv("BW") ? 32 : 40);
   const double epilogue = 350.0 * tile.boxes * ceil_div(tile.columns, kBox);
-  return waves * (std::max(multiplying, loading) + epilogue);
+  // A pair of activators takes about 22 cycles for a line.
+  const double activated = taps.groups * (tile.rows() + taps.halo()) * count_chunks(args);
+  const double activating = args.snake.alpha ? activated * 45 / count_activators(tile) : 0;
+  // The last stores overlap with nothing.
+  return waves * (std::max({multiplying, loading, activating}) + epilogue) +
+         (getenv("BW") ? 0 : epilogue);
 }
 
 }  // namespace
@@ -63,15 +68,16 @@ ForwardPlan plan_forward(const ConvArgs& args, int index) {
   const int weight_lines =
       args.transposed ? tile.columns : clamp(round_up(args.inputs, 16), 32, kBox);
   const int weight_boxes = args.transposed ? 1 : ceil_div(tile.columns, kBox);
-  ForwardPlan plan{index,
-                   taps,
-                   boxes,
-                   lines,
-                   weight_lines,
-                   {2, boxes * lines * kLineBytes},
-                   {2, weight_boxes * weight_lines * kLineBytes},
-                   args.out.float_result ? 0 : kStagings + bool(args.out.residual.data),
-                   false};
+  ForwardPlan plan{
+      index,
+      taps,
+      boxes,
+      lines,
+      weight_lines,
+      {2, boxes * lines * kLineBytes},
+      {2, weight_boxes * weight_lines * kLineBytes},
+      args.out.float_result ? 0 : kStagings + (args.out.residual_count && !args.out.is_linear()),
+      false};
 
   const int64_t all = taps.count * count_chunks(args);
   if (taps.y_phases == 1 && args.outputs <= tile.columns && all <= kMostWeightStages) {

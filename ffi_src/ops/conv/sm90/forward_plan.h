@@ -19,6 +19,12 @@ inline constexpr std::array<TileShape, 10> kForwardTiles{{{2, 192},
                                                           {2, 32},
                                                           {3, 128}}};
 
+// The warps that apply a Snake: the two that the producer has to spare, and one more warpgroup if
+// the sums leave registers for it.
+constexpr int count_activators(TileShape tile) {
+  return tile.boxes * tile.columns < 384 ? 2 + kWarpgroupWarps : 2;
+}
+
 inline constexpr int kMostSignalStages = 8, kMostWeightStages = 32;
 inline constexpr int kStagings = 2;        // stores that a warp may have in flight
 inline constexpr int kHeaderBytes = 3072;  // for the barriers and the biases

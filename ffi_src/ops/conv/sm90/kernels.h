@@ -1,12 +1,15 @@
 // Convolutions on Hopper's tensor cores, and which ones those can take.
 #pragma once
 
+#include <array>
+
 #include "ops/conv/conv.h"
+#include "ops/snake/sm90/kernel.h"
 #include "sm90/box.h"
 
 namespace jaxkern::sm90 {
 
-// Both kernels need aligned lines, phases that start on a box, and coordinates that fit 32 bits.
+// All the kernels need aligned lines, phases that start on a box, and coordinates that fit 32 bits.
 inline bool supports(const Convolution& c, std::initializer_list<Matrix> others) {
   const Window& w = c.window;
   if (widest_unit(c.x.data, 2 * c.inputs, 2 * c.outputs) < 16) return false;
@@ -20,12 +23,32 @@ inline bool supports(const Convolution& c, std::initializer_list<Matrix> others)
                    2.0 * w.upsampling * c.outputs}) < INT32_MAX - 4096;
 }
 
+inline bool supports(const Convolution& c, const Matrix& weights, const Epilogue& out) {
+  const auto& [first, second, third] = out.residuals;
+  return supports(c, {weights, out.y, out.z[0], out.bias[0], first, second, third}) &&
+         (out.is_linear() || (out.residual_count <= 1 && !out.rescales()));
+}
+
 // Upsampling must give every phase as many steps. TF32 is read only along the sum.
 inline bool supports(const ConvArgs& args) {
-  const Epilogue& out = args.out;
-  return supports(args, {args.weights, out.y, out.z[0], out.bias[0], out.residual}) &&
-         args.y_steps % args.window.upsampling == 0 &&
-         (args.dtype != DType::kFloat32 || args.transposed);
+  return supports(args, args.weights, args.out) && args.y_steps % args.window.upsampling == 0 &&
+         (args.dtype != DType::kFloat32 || args.transposed) &&
+         (!args.snake.alpha || (args.window.upsampling == 1 && args.out.is_linear()));
+}
+
+// The anti-aliased kernel holds all the channels of a tile, and a table of its slices.
+inline constexpr std::array kAntiAliasColumns{32, 48, 64, 96};
+inline constexpr int kAntiAliasInputs = 96, kAntiAliasReach = 128, kAntiAliasSlices = 256;
+
+inline bool supports(const AntiAliasConvArgs& args) {
+  const Window& w = args.window;
+  return supports(args, {const_cast<void*>(args.weights.data), 0, 0}, args.out) && w.stride == 1 &&
+         w.upsampling == 1 && !w.flipped && fits_bands(args.filters) && args.out.is_linear() &&
+         std::ranges::count(kAntiAliasColumns, args.weights.columns) &&
+         args.inputs <= kAntiAliasInputs && (w.taps - 1) * w.dilation <= kAntiAliasReach &&
+         args.weights.chunks <= 2 * kAntiAliasSlices &&
+         std::max({args.x_steps, args.y_steps, std::abs(w.before)}) < 1 << 29 &&
+         args.batch * ceil_div(args.y_steps, kBox) < 1 << 30;
 }
 
 // float32 needs room for a copy of both operands, each of which starts on a line.
@@ -37,6 +60,7 @@ inline bool supports(const WeightGradientArgs& args) {
 }
 
 void conv1d(Executor, const ConvArgs&);
+void conv1d(Executor, const AntiAliasConvArgs&);
 void conv1d_weight_gradient(Executor, const WeightGradientArgs&);
 
 }  // namespace jaxkern::sm90

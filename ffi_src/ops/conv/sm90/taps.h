@@ -56,6 +56,13 @@ struct Taps {
     return {first, std::min(remaining, group_size), phase, (step - phase) / period};
   }
 
+  // For the first phase of y.
+  int count_groups_in_use() const {
+    int used = 0;
+    for (int index = 0; index < groups; ++index) used += group(0, index).count > 0;
+    return used;
+  }
+
   // Where the weights hold a group's tap number `index`. Past the last, that is outside them.
   JAXKERN_INLINE int stored(const TapGroup& group, int index) const {
     const int tap = group.first + index * period;

@@ -1,0 +1,76 @@
+#include "ops/conv/sm90/anti_alias_plan.h"
+
+namespace jaxkern::sm90 {
+namespace {
+
+// Larger tiles repeat less of their halo, and take longer to fill and drain the pipeline.
+constexpr int kTileElements = 20000;
+// With less room than the first, weights arrive too late to keep the tensor cores busy. That
+// matters more than a second tile does, and down to the second more than a full tile.
+constexpr int kGoodRingBytes = 45000, kLeastRingBytes = 27000, kMostStageBytes = 19000;
+
+}  // namespace
+
+AntiAliasPlan::AntiAliasPlan(const AntiAliasConvArgs& args) {
+  const Window& w = args.window;
+  lead = (w.before + 7) & ~7;
+  halo_blocks = ceil_div(lead - w.before + (w.taps - 1) * w.dilation, 8);
+  planes = args.inputs / args.weights.width;
+  slices = args.weights.chunks / 2;
+
+  // Two tiles in each ring let all the roles work at once. Layers with so many weights that they
+  // lack the room spend most of their time multiplying, which hides a load anyway.
+  const auto fit_streamed = [&](int boxes, int raw_count, int activated_count) {
+    size_tiles(args, boxes, raw_count, activated_count);
+    return fit_ring(args, activated_count > 1 ? kGoodRingBytes : kLeastRingBytes);
+  };
+  require(fit_resident(args) || fit_streamed(kConsumers, 2, 2) || fit_streamed(kConsumers, 1, 2) ||
+              fit_streamed(kConsumers, 1, 1) || fit_streamed(2, 1, 1) || fit_streamed(1, 1, 1),
+          "a tile does not fit in shared memory");
+  locate_slices(w);
+}
+
+void AntiAliasPlan::size_tiles(const AntiAliasConvArgs& args, int boxes, int raw_count,
+                               int activated_count) {
+  // Runs are equal, so the last may pass the end by less than a block for each.
+  const int most_runs = 2 * kActivators / (args.inputs / 8);
+  const int steps = boxes * kBox + 8 * (halo_blocks + most_runs - 1);
+  tile_boxes = boxes;
+  plane_bytes = (steps + 1) * kChunkBytes;  // the 1 puts neighbours in different banks
+  raw = {raw_count, round_up((steps + 17) * planes * kChunkBytes, 128)};
+  activated = {activated_count, int(round_up(args.inputs, 16) / args.weights.width * plane_bytes)};
+}
+
+bool AntiAliasPlan::fit_resident(const AntiAliasConvArgs& args) {
+  stage_slices = slices, weights = {1, slices * args.weights.columns * kSliceBytes};
+  const int passes = std::max<int>(kTileElements / (kConsumers * kBox * args.inputs), 1);
+  for (int boxes = passes * kConsumers; boxes > 0; boxes -= kConsumers) {
+    size_tiles(args, boxes, 2, 2);
+    if (shared_bytes() <= kSharedBytes) return true;
+  }
+  return false;
+}
+
+bool AntiAliasPlan::fit_ring(const AntiAliasConvArgs& args, int least_bytes) {
+  const int room = kSharedBytes - kHeaderBytes - raw.bytes() - activated.bytes();
+  const int round_bytes = kRoundSlices * args.weights.columns * kSliceBytes;
+  if (room < least_bytes) return false;
+  const int rounds = std::max(std::min(room / 3, kMostStageBytes) / round_bytes, 1);
+  stage_slices = std::min(rounds * kRoundSlices, slices);
+  const int stage_bytes = stage_slices / kRoundSlices * round_bytes;
+  weights = {is_resident() ? 1 : std::min(room / stage_bytes, kMostWeightStages), stage_bytes};
+  return true;
+}
+
+void AntiAliasPlan::locate_slices(const Window& w) {
+  const auto chunk = [&](int index) {
+    index = std::min<int>(index, planes * w.taps - 1);  // later ones meet weights of zero
+    const int step = lead - w.before + index % w.taps * w.dilation;
+    return int(index / w.taps * plane_bytes + step * kChunkBytes);
+  };
+  for (int s = 0; s < slices; ++s) {
+    slice_offsets[s] = DescriptorOffset::of(chunk(2 * s), chunk(2 * s + 1) - chunk(2 * s));
+  }
+}
+
+}  // namespace jaxkern::sm90
