@@ -135,6 +135,14 @@ def test_the_last_convolution_of_a_stage_takes_the_mean(rng, every_kernel, dilat
         assert_close(wave, np.pad(alone, (0, len(wave) - len(alone))), TF32)
 
 
+def test_some_weights_in_half_precision(rng, every_kernel):
+    generator, mel = random_generator(rng, SMALL), normal(rng, (1, 5, 8))
+    halves = {k: v.astype("bfloat16") for k, v in generator.params.items() if "convs" in k}
+    mixed = bigvgan.Generator(SMALL, generator.params | halves)
+    with jax.default_matmul_precision("default"):
+        assert_close(mixed(mel), jax.tree.map(np.float32, mixed)(mel), TF32)
+
+
 @needs_cuda_build
 @pytest.mark.skipif(not FUSES, reason="only Hopper has the convolutions' kernels")
 @pytest.mark.parametrize("has_lengths", [False, True])

@@ -45,7 +45,7 @@ def snake_convolve(
     snake_implementation: Implementation,
     **conv1d_options: Any,
 ) -> Array:
-    """`(snake_conv1d(...) + sum(addends)) * scale`, for addends of the result's type.
+    """`(snake_conv1d(...) + sum(addends)) * scale`, for addends of the result's shape.
 
     `packed` is from `pack_together`. The fused kernel then reads it in place of `kernel`.
     """
@@ -60,6 +60,8 @@ def snake_convolve(
         lengths = as_lengths(lengths, x)
     if len(addends) > MOST_ADDENDS:
         addends = [addends[0], sum(addends[2:], addends[1])]
+    addends = [addend.astype(jnp.result_type(x, kernel)) for addend in addends]
+    packed = packed if kernel.dtype == x.dtype else None
     extras, anti_alias = Extras(snake, addends, scale, lengths), as_flag("anti_alias", anti_alias)
 
     def fused(*operands: Array, conv: Convolution, **choice: Any) -> Sequence[Array]:

@@ -22,7 +22,6 @@ from jaxkern.ops.snake_conv.weights import can_pack, pack
 ANTI_ALIAS_TARGET = Target("anti_alias_snake_conv1d")
 
 MOST_REACH = 128  # that it takes
-MOST_PLAIN_OUTPUTS = 512
 FILTERS = filter_attributes(*[Resampler.checked("up", 2, None)] * 2)
 
 
@@ -50,9 +49,8 @@ def _anti_alias(x: Array, extras: Extras) -> Array:
     *parameters, log_scale = extras.snake
     operands = [jnp.expand_dims(parameter, range(x.ndim - 1)) for parameter in parameters]
     if has_lengths := extras.lengths is not None:
-        operands.append(
-            jnp.broadcast_to(extras.lengths[..., None, None], with_size(x.shape, -2, 1))
-        )
+        rows = with_size(x.shape, -2, 1)
+        operands.append(jnp.broadcast_to(extras.lengths[..., None, None], rows))
     return call_target(
         anti_alias_snake_p.target, [jax.ShapeDtypeStruct(x.shape, x.dtype)], x, *operands, axis=-2,
         log_scale=log_scale, has_lengths=has_lengths, may_use_tf32=True, **FILTERS,
@@ -63,5 +61,6 @@ def _fuses(fusion: Fusion, kernel: Array) -> bool:
     w = fusion.conv.window
     if fusion.anti_alias:
         return can_pack(kernel.shape, kernel.dtype) and max(w.reach, abs(w.before)) <= MOST_REACH
-    # Each tile of outputs activates x again. Only a kernel of our own can clear x past its lengths.
-    return fusion.has_lengths or kernel.shape[2] <= MOST_PLAIN_OUTPUTS
+    # Each tile of outputs activates x again, and one tap's products hide less of that. But with
+    # lengths, two kernels would also need a pass to clear the padding.
+    return fusion.has_lengths or kernel.shape[2] <= (512 if w.taps > 1 else 384)

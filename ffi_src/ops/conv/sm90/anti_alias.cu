@@ -130,8 +130,8 @@ __device__ __forceinline__ void activate_tile(const Parameters& p, const Header<
                                               char* raw, char* planes, const Tile& tile,
                                               int activator) {
   using Block = typename Snake<T>::Block;
-  const int origin = tile.first_block(p.plan), blocks = tile.blocks(p.plan),
-            length = tile.length(p);
+  const int origin = tile.first_block(p.plan), blocks = tile.blocks(p.plan);
+  const int length = tile.length(p);
   const bool is_interior =
       origin >= 1 && origin + blocks + int(p.tight.runs.value()) <= length >> 3;
   const Division& division = is_interior ? p.tight : p.paired;
@@ -271,8 +271,8 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   const TileRing activated{raw.stages + plan.raw.bytes(), header.activated, 1,
                            plan.activated.stages, plan.activated.stage_bytes};
   constexpr int kConsumerWarps = kConsumerThreads / kWarp;
-  const int warp = __shfl_sync(kWholeWarp, threadIdx.y, 0),
-            activator = warp - kWarpgroupWarps - kConsumerWarps;
+  const int warp = __shfl_sync(kWholeWarp, threadIdx.y, 0);
+  const int activator = warp - kWarpgroupWarps - kConsumerWarps;
   if (warp < 3 && cute::elect_one_sync()) {
     if (warp == 0) header.raw.init(Plan::kActivators);
     if (warp == 1) header.weights.init(kConsumerWarps);
@@ -305,20 +305,20 @@ void conv1d(Executor stream, const AntiAliasConvArgs& args) {
   const Plan plan(args);
   const int64_t clip_boxes = ceil_div(args.y_steps, kBox), boxes = args.batch * clip_boxes;
   const int octets = args.inputs / 8;
-  const Division paired(round_up(octets, 2)), tight(octets);
-  const Parameters parameters{
-      plan,
-      args.x,
-      static_cast<const char*>(args.weights.data),
-      args.out,
-      args.snake,
-      BandedFilters(args.filters),
-      int(args.x_steps),
-      int(args.inputs),
-      int(boxes),
-      Divisor<uint32_t>(clip_boxes),
-      paired,
-      tight.runs.value() % 2 ? paired : tight};  // so that no warp is half idle
+  const Division paired(round_up(octets, 2));
+  const bool fills_warps = Division(octets).runs.value() % 2 == 0;  // or one would be half idle
+  const Parameters parameters{plan,
+                              args.x,
+                              static_cast<const char*>(args.weights.data),
+                              args.out,
+                              args.snake,
+                              BandedFilters(args.filters),
+                              int(args.x_steps),
+                              int(args.inputs),
+                              int(boxes),
+                              Divisor<uint32_t>(clip_boxes),
+                              paired,
+                              fills_warps ? Division(octets) : paired};
   const Grid grid{std::min<int64_t>(boxes, device_attribute(cudaDevAttrMultiProcessorCount)),
                   dim3(kWarp, kBlockThreads / kWarp), size_t(plan.shared_bytes())};
   dispatch_float(args.dtype, [&]<class T>() {

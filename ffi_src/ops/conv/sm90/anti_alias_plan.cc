@@ -5,9 +5,10 @@ namespace {
 
 // Larger tiles repeat less of their halo, and take longer to fill and drain the pipeline.
 constexpr int kTileElements = 20000;
-// With less room than the first, weights arrive too late to keep the tensor cores busy. That
-// matters more than a second tile does, and down to the second more than a full tile.
-constexpr int kGoodRingBytes = 45000, kLeastRingBytes = 27000, kMostStageBytes = 19000;
+// A small ring of weights starves the tensor cores. Give up the second activated tile to have a
+// good one, and shorten the tiles to have the least.
+constexpr int kGoodRingBytes = 45000, kLeastRingBytes = 27000;
+constexpr int kMostStageBytes = 19000;  // larger stages need fewer barriers, but are refilled later
 
 }  // namespace
 
@@ -37,6 +38,7 @@ void AntiAliasPlan::size_tiles(const AntiAliasConvArgs& args, int boxes, int raw
   const int steps = boxes * kBox + 8 * (halo_blocks + most_runs - 1);
   tile_boxes = boxes;
   plane_bytes = (steps + 1) * kChunkBytes;  // the 1 puts neighbours in different banks
+  // A raw tile has a block more on either side. An odd octet's idle partner reads one step further.
   raw = {raw_count, round_up((steps + 17) * planes * kChunkBytes, 128)};
   activated = {activated_count, int(round_up(args.inputs, 16) / args.weights.width * plane_bytes)};
 }

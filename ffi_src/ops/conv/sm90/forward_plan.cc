@@ -44,14 +44,12 @@ double estimate_time(const ConvArgs& args, const ForwardPlan& plan, int multipro
   const double multiplying = count * slices * tile.slice_cycles();
   const double lines =
       taps.groups * (tile.rows() + taps.halo()) + !plan.resident * count * tile.columns;
-  const double loading = lines * slices * kSliceBytes / (getenv("BW") ? 32 : 40);
+  const double loading = lines * slices * kSliceBytes / 32;
   const double epilogue = 350.0 * tile.boxes * ceil_div(tile.columns, kBox);
   // A pair of activators takes about 22 cycles for a line.
   const double activated = taps.groups * (tile.rows() + taps.halo()) * count_chunks(args);
   const double activating = args.snake.alpha ? activated * 45 / count_activators(tile) : 0;
-  // The last stores overlap with nothing.
-  return waves * (std::max({multiplying, loading, activating}) + epilogue) +
-         (getenv("BW") ? 0 : epilogue);
+  return waves * (std::max({multiplying, loading, activating}) + epilogue);
 }
 
 }  // namespace
