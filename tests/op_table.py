@@ -267,7 +267,7 @@ ROWS = [
         "snake_conv1d",
         "snake",
         lambda x, alpha, kernel, **kw: jaxkern.snake_conv1d(x, alpha, None, kernel, **kw),
-        [SIGNAL, Operand((1,), shared=True), TAPS],
+        [Operand((BATCH, 7, 3)), CHANNELS, Operand((2, 3, 2), shared=True)],
     ),
     snake_convolution(
         "anti_alias_snake_conv1d",

@@ -52,7 +52,8 @@ def test_host_offloading(row, subject):
     jax.jit(build(row.function)).trace(*subject.arrays)  # which must not be taken from a cache
     offloaded = build(on_host(row.function))
     assert not kernels_in(lower_for("cuda", offloaded, *subject.arrays))
-    assert_close(jax.jit(offloaded)(*subject.arrays), expected)
+    tolerance = row.tolerance if row.fused else 1e-5  # the others are too narrow for TF32
+    assert_close(jax.jit(offloaded)(*subject.arrays), expected, tolerance)
     with pytest.raises(NotImplementedError, match="offloaded to the host"):
         lower_for("cuda", on_host(partial(row.function, implementation="ffi")), *subject.arrays)
 

@@ -109,7 +109,8 @@ def test_calls_from_eight_threads(row, subject, rng):
         results = list(pool.map(lambda arrays: jax.device_get(f(*arrays)), inputs))
         eager = list(pool.map(lambda arrays: row.function(*arrays), inputs))
     assert_same_bits(results, [f(*arrays) for arrays in inputs])
-    assert_close(eager, [value for (value, _), _ in results])
+    tolerance = row.tolerance if row.fused else 1e-5  # differentiation runs other kernels
+    assert_close(eager, [value for (value, _), _ in results], tolerance)
 
 
 def test_an_eager_call_compiles_once_for_each_shape(row, subject, rng, caplog):

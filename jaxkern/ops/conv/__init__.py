@@ -45,6 +45,7 @@ def conv1d(
         precision: As in JAX, for the derivatives too.
         implementation: "ffi" for the kernel, "xla" for plain JAX, None for the faster by a rule.
 
+    >>> import jax.numpy as jnp
     >>> x, kernel = jnp.array([[1.0], [2.0], [4.0]]), jnp.ones((2, 1, 1))
     >>> print(conv1d(x, kernel, padding="CAUSAL")[:, 0])
     [1. 3. 6.]
@@ -83,6 +84,7 @@ def conv_transpose1d(
     Returns:
         `[..., (T - 1) * stride + taps - left - right, out]`, or no steps if `x` has none.
 
+    >>> import jax.numpy as jnp
     >>> x, kernel = jnp.array([[1.0], [10.0]]), jnp.array([1.0, 2.0, 3.0]).reshape(3, 1, 1)
     >>> print(conv_transpose1d(x, kernel, stride=2)[:, 0])
     [ 1.  2. 13. 20. 30.]

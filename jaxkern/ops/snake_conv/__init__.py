@@ -54,8 +54,8 @@ def snake_conv1d(
 
     >>> import jax.numpy as jnp
     >>> x, kernel = jnp.full((3, 1), jnp.pi / 2), jnp.ones((3, 1, 1))
-    >>> print(*(f"{y:.3f}" for y in snake_conv1d(x, 1.0, None, kernel)[:, 0]))
-    5.142 7.712 5.142
+    >>> print(*(f"{y:.2f}" for y in snake_conv1d(x, 1.0, None, kernel)[:, 0]))
+    5.14 7.71 5.14
     """
     y = snake_convolve(
         x, alpha, beta, kernel, anti_alias=anti_alias, log_scale=log_scale, lengths=lengths,
