@@ -6,10 +6,11 @@
 // tap, and dilation is free.
 //
 // One block stays on each multiprocessor and takes tiles in turn. In its first warpgroup, one
-// thread loads the signal and another the weights, so that neither ring holds the other back. Its
-// other two warps are the activators, which apply any Snake to each stage of the signal as it
-// lands. Two consumers share the tile's rows. Tensor cores bound wide layers, and memory narrow
-// ones.
+// thread loads the signal and another the weights, so that neither ring holds the other back. Two
+// consumers share the tile's rows. Tensor cores bound wide layers, and memory narrow ones.
+//
+// If there is a Snake, activators apply it to each stage of the signal as it lands. They are the
+// first warpgroup's other two warps, and a last warpgroup where the tile leaves registers for one.
 #include "ops/conv/sm90/forward_plan.h"
 #include "ops/conv/sm90/kernels.h"
 #include "ops/conv/sm90/residuals.cuh"

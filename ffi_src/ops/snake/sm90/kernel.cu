@@ -14,7 +14,7 @@ namespace jaxkern::sm90 {
 namespace {
 
 constexpr int kThreads = kBox / kWarpChannels * kWarp;
-// Longer tiles repeat less work, but were no faster.
+// Longer tiles repeat less work, but are no faster.
 constexpr int kTileSteps = SnakeArgs::kLeastChunkBytes / 2;
 constexpr int kTileLines = kTileSteps + 2 * kBlockSteps, kTileBytes = kTileLines * kLineBytes;
 
