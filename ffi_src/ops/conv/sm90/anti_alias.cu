@@ -52,7 +52,8 @@ struct Parameters {
   Division paired, tight;
 };
 
-// The rings follow it: of weights, of raw tiles and of activated ones.
+// The rings follow it: of weights, of activated tiles and of raw ones. memcheck takes a wgmma's
+// operand to be contiguous, and so would report one that came last.
 template <class T>
 struct alignas(128) Header {
   typename Snake<T>::Bands interior[kWarp];
@@ -176,9 +177,8 @@ __device__ __forceinline__ void activate_tiles(const Parameters& p, Header<T>& h
     activate_tile(p, header, &raw.stage(), &activated.stage(), tile, activator);
     cute::tma_store_fence();  // wgmma and TMA both reach shared memory through another proxy
     written.arrive();
-    __syncwarp();
+    header.raw.empty[raw.index].arrive();  // from every thread, which racecheck can follow
     raw.advance(), activated.advance();
-    raw.release_previous();
   });
 }
 
@@ -266,15 +266,15 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   char* const stages = shared + Plan::kHeaderBytes;
   const WeightRing weights{stages, header.weights, 1, plan.weights.stages,
                            plan.weights.stage_bytes};
-  const TileRing raw{stages + plan.weights.bytes(), header.raw, 1, plan.raw.stages,
-                     plan.raw.stage_bytes};
-  const TileRing activated{raw.stages + plan.raw.bytes(), header.activated, 1,
+  const TileRing activated{stages + plan.weights.bytes(), header.activated, 1,
                            plan.activated.stages, plan.activated.stage_bytes};
+  const TileRing raw{activated.stages + plan.activated.bytes(), header.raw, 1, plan.raw.stages,
+                     plan.raw.stage_bytes};
   constexpr int kConsumerWarps = kConsumerThreads / kWarp;
   const int warp = __shfl_sync(kWholeWarp, threadIdx.y, 0);
   const int activator = warp - kWarpgroupWarps - kConsumerWarps;
   if (warp < 3 && cute::elect_one_sync()) {
-    if (warp == 0) header.raw.init(Plan::kActivators);
+    if (warp == 0) header.raw.init(kActivatorThreads);
     if (warp == 1) header.weights.init(kConsumerWarps);
     if (warp == 2) header.activated.init(kConsumerWarps, activated.count, kActivatorThreads);
   }

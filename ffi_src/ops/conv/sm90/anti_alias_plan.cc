@@ -40,7 +40,8 @@ void AntiAliasPlan::size_tiles(const AntiAliasConvArgs& args, int boxes, int raw
   plane_bytes = (steps + 1) * kChunkBytes;  // the 1 puts neighbours in different banks
   // A raw tile has a block more on either side. An odd octet's idle partner reads one step further.
   raw = {raw_count, round_up((steps + 17) * planes * kChunkBytes, 128)};
-  activated = {activated_count, int(round_up(args.inputs, 16) / args.weights.width * plane_bytes)};
+  const int all_planes = round_up(args.inputs, 16) / args.weights.width;
+  activated = {activated_count, round_up(all_planes * plane_bytes, 128)};
 }
 
 bool AntiAliasPlan::fit_resident(const AntiAliasConvArgs& args) {
