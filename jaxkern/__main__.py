@@ -21,10 +21,23 @@ from jaxkern.bench.timer import on_gpu
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parse(argv)
-    console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 140)
     if problem := _why_no_backend():
         print(f"jaxkern: {problem}", file=sys.stderr)
         return 1
+    return _vocode(options) if options.command == "vocode" else _measure(options)
+
+
+def _vocode(options: argparse.Namespace) -> int:
+    try:
+        from jaxkern.vocode.command import run
+    except (ImportError, OSError) as error:  # soundfile raises the second without libsndfile
+        print(f"jaxkern: {error}. Install soundfile and soxr, its audio extra.", file=sys.stderr)
+        return 1
+    return run(options)
+
+
+def _measure(options: argparse.Namespace) -> int:
+    console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 140)
     environment = report.environment()
     for key, value in environment.items():
         console.print(f"{key + ':':14}{value}", soft_wrap=True)
@@ -69,7 +82,10 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         prog="jaxkern",
         description="Say what is built, then check and time every op, forward and under grad.",
     )
-    bench = parser.add_subparsers(dest="command").add_parser("bench", help="run the full tables")
+    parser.add_argument("--version", action="version", version=report.version("jaxkern"))
+    commands = parser.add_subparsers(dest="command")
+    _add_vocode(commands.add_parser("vocode", help="turn audio or mel frames into audio"))
+    bench = commands.add_parser("bench", help="run the full tables")
     bench.add_argument("ops", nargs="*", metavar="op", help=f"any of {', '.join(SUITES)}")
     bench.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     options = parser.parse_args(argv)
@@ -81,6 +97,19 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         ):
             bench.error(f"cannot write {path}")
     return options
+
+
+def _add_vocode(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Run a BigVGAN generator on audio files, or on mel frames in .npy files."
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a folder, a weights file, or a Hugging Face Hub id")
+    add("inputs", metavar="INPUT", nargs="+", type=Path, help="an audio file or a .npy file")
+    add("-o", "--output", required=True, help="an audio file, or a folder for several inputs")
+    dtypes = ["float32", "bfloat16", "float16"]
+    add("--dtype", choices=dtypes, default="float32", help="of the arithmetic (default: float32)")
+    add("--config", type=Path, metavar="FILE", help="to use in place of the model's config.json")
+    add("--prefix", help="what precedes the generator's keys in a larger model's weights")
+    add("--mel-axis", choices=["first", "last"], help="of a .npy file in which both axes fit")
 
 
 def _run(cases: Sequence[tuple[str, Case]]) -> list[runner.Result]:

@@ -1,10 +1,11 @@
 import json
+import re
 from dataclasses import replace
 
 import pytest
 
 from jaxkern.__main__ import main
-from jaxkern.bench import vocoder
+from jaxkern.bench import serving, vocoder
 from jaxkern.bench.case import Case, Input
 from jaxkern.bench.cases import SUITES
 from support import run_python
@@ -72,3 +73,18 @@ def test_a_platform_that_cannot_start_is_one_line():
         "jaxkern: JAX cannot start with JAX_PLATFORMS"
     )
     assert "AssertionError" not in process.stderr
+
+
+def test_the_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert re.fullmatch(r"jaxkern (\d\S+|from source)\n", capsys.readouterr().out)
+
+
+def test_the_serving_benchmark_times_each_way_to_call(monkeypatch):
+    monkeypatch.setattr(serving, "LENGTHS", [1, 2])
+    monkeypatch.setattr(serving, "CHUNKS", [3])
+    config = {**vocoder.SMALL, "upsample_rates": [2], "upsample_kernel_sizes": [4]}
+    rows = dict(serving.rows(config, "float32"))
+    assert "first call" in rows["1 frames"] and "first call" not in rows["2 frames"]
+    assert "× real time" in rows["a stream's chunk of 3"]

@@ -21,14 +21,14 @@ def environment() -> dict[str, str]:
         "device": _processor() if device.platform == "cpu" else device.device_kind,
         "timer": "kernel time by CUPTI" if on_gpu() else "wall time",
         "versions": ", ".join(
-            [*map(_version, ("jaxkern", "jax", "jaxlib")), f"Python {platform.python_version()}"]
+            [*map(version, ("jaxkern", "jax", "jaxlib")), f"Python {platform.python_version()}"]
         ),
         **{f"{name} kernels": library.status for name, library in LIBRARIES.items()},
         "date": datetime.date.today().isoformat(),
     }
 
 
-def _version(package: str) -> str:
+def version(package: str) -> str:
     try:
         return f"{package} {metadata.version(package)}"
     except metadata.PackageNotFoundError:

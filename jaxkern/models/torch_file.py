@@ -1,12 +1,13 @@
 """Reads the tensors in a `torch.save` file without torch, and without running any of its code.
 
-The file is a zip of one pickle and the raw bytes of each storage. The pickle may name only the few
-things below, and each name stands for a harmless record of ours.
+The file is a zip of one pickle and the raw bytes of each storage. The pickle may name only the
+things below. None is imported: each name stands for a harmless record of ours.
 """
 
 import io
 import math
 import pickle
+import re
 import zipfile
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -29,6 +30,11 @@ _STORAGE_DTYPES = {
     "IntStorage": np.int32,
     "BoolStorage": np.bool_,
 }
+# What training saves beside the weights: other kinds of tensor, RNG states, schedules and settings.
+_IGNORED = re.compile(
+    r"(torch|numpy|collections|pathlib|datetime)\..*|argparse\.Namespace|_codecs\.encode"
+    r"|(builtins|__builtin__)\.(set|frozenset|dict|list|int|long|float|complex|bytes|bytearray)"
+)
 _MAX_COMPRESSION = 8  # torch does not compress, and weights hardly can be
 _MAX_RANK = 64
 
@@ -40,6 +46,18 @@ class _Archive:
         self.zip = zipfile.ZipFile(file)
         self.folder = self.zip.namelist()[0].partition("/")[0]
         self.read = cache(self.zip.read)
+        members: list[Any] = self.zip.infolist()
+        for member in members:
+            member.CRC = member.CRC or None  # torch writes 0 if told to save time; None skips it
+
+
+class _Ignored:
+    """Takes whatever a pickle builds an object from, and keeps none of it."""
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    __setstate__ = __setitem__ = extend = __init__
 
 
 class _Storage(NamedTuple):
@@ -69,8 +87,10 @@ class Tensor(NamedTuple):
 
 def _tensor(
     storage: Any, offset: Any, shape: Any, strides: Any, _: Any, __: Any, flags: Any = None
-) -> Tensor:
+) -> Tensor | _Ignored:
     """The two unused arguments are for autograd. A real tensor is its own conjugate."""
+    if isinstance(storage, _Ignored):
+        return storage
     if (
         not isinstance(storage, _Storage)
         or len(shape) > _MAX_RANK
@@ -102,14 +122,21 @@ class _Unpickler(pickle.Unpickler):
                 return lambda: OrderedDict()
             case "torch._utils", "_rebuild_tensor_v2":
                 return lambda *arguments: _tensor(*arguments)
-            case "torch._utils", "_rebuild_parameter":
+            case "torch._utils", "_rebuild_parameter" | "_rebuild_parameter_with_state":
                 return lambda tensor, *_: tensor
             case "torch", storage if storage in _STORAGE_DTYPES:
                 return storage
-        raise ValueError(f"it names {module}.{name}, and only plain tensors are allowed")
+        if _IGNORED.fullmatch(f"{module}.{name}"):
+            return _Ignored
+        raise ValueError(
+            f"it names {module}.{name}, and only plain tensors are allowed. If you trust the file, "
+            "load it in torch and save the generator's `state_dict()` alone"
+        )
 
-    def persistent_load(self, identifier: Any) -> _Storage:
+    def persistent_load(self, identifier: Any) -> _Storage | _Ignored:
         _, kind, key, _, size = identifier
+        if kind is _Ignored:
+            return _Ignored()
         if not isinstance(key, str):
             raise ValueError("a storage's name is not a string")
         member, dtype = f"{self._archive.folder}/data/{key}", np.dtype(_STORAGE_DTYPES[kind])
@@ -136,7 +163,8 @@ def open_torch_file(path: Path) -> Iterator[Any]:
         with _reporting(path):
             if not zipfile.is_zipfile(file):
                 raise ValueError(
-                    "it is truncated, or is not in the zip format of torch 1.6 and later"
+                    "it is truncated, or is neither safetensors nor in the zip format of torch 1.6 "
+                    "and later. Fetch it again or, if it is older, load and save it in torch"
                 )
             archive = _Archive(file)
             unpacked = sum(member.file_size for member in archive.zip.infolist())

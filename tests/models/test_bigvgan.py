@@ -1,6 +1,5 @@
 """The generator and its mel front end, against stored output, torch and librosa."""
 
-import json
 import re
 from functools import partial
 
@@ -10,6 +9,7 @@ import numpy as np
 import pytest
 
 import torch_reference as reference
+from generators import OTHER, SMALL, random_generator
 from jaxkern.bench import vocoder
 from jaxkern.bench.vocoder import LARGE
 from jaxkern.models import bigvgan
@@ -30,27 +30,6 @@ from support import (
 
 torch = reference.torch
 
-MEL = {"sampling_rate": 8000, "n_fft": 64, "win_size": 64, "hop_size": 4, "fmin": 0, "fmax": None}
-SMALL = {
-    **json.loads((TINY / "config.json").read_text()),
-    **MEL,
-    "num_mels": 8,
-    "upsample_initial_channel": 16,
-    "upsample_rates": [2, 2],
-    "upsample_kernel_sizes": [4, 4],
-    "resblock_kernel_sizes": [3],
-    "resblock_dilation_sizes": [[2]],
-}
-OTHER = {
-    **{key: value for key, value in SMALL.items() if not key.startswith("use_")},
-    "resblock": "2",
-    "activation": "snake",
-    "snake_logscale": False,
-    "upsample_rates": [3, 2],
-    "upsample_kernel_sizes": [6, 4],
-    "resblock_kernel_sizes": [3, 5],
-    "resblock_dilation_sizes": [[1, 2], [3]],
-}
 configs = pytest.mark.parametrize("config", [SMALL, OTHER], ids=["snakebeta-1", "snake-2"])
 
 
@@ -58,11 +37,6 @@ configs = pytest.mark.parametrize("config", [SMALL, OTHER], ids=["snakebeta-1", 
 def true_float32():
     with jax.default_matmul_precision("highest"):
         yield
-
-
-def random_generator(rng, config):
-    generator = bigvgan.init(jax.random.key(0), config)
-    return jax.tree.map(lambda p: np.asarray(p) + normal(rng, p.shape, scale=0.05), generator)
 
 
 def torch_generator(config, params, mel):
@@ -278,6 +252,32 @@ def test_mel_spectrogram_matches_librosa_s_filters_over_torch_s_stft(rng, config
     assert_close(pull(cotangent), gradient, 1e-4)
 
 
+@pytest.mark.parametrize("hop", [4, 7, 64])
+def test_each_wave_of_a_padded_batch_gives_its_own_frames(rng, hop):
+    config, lengths = {**SMALL, "hop_size": hop}, np.array([[200, 65], [133, 0]])
+    waves = normal(rng, (2, 2, 200), scale=0.2)
+    waves[np.arange(200) >= lengths[..., None]] = np.nan
+
+    @jax.jit
+    def run(wave, lengths=None):
+        mel, pull = jax.vjp(lambda x: bigvgan.mel_spectrogram(x, config, lengths=lengths), wave)
+        return mel, pull(mel)[0]
+
+    actual = run(waves, lengths)
+    expected = [np.zeros(array.shape) for array in actual]
+    for row in zip(*np.nonzero(lengths), strict=True):
+        for whole, alone in zip(expected, run(waves[row][: lengths[row]]), strict=True):
+            whole[row][: len(alone)] = alone
+    assert_close(actual, expected, 1e-4)
+
+
+def test_a_wave_shorter_than_its_padding_is_mirrored_again(rng):
+    wave = normal(rng, 64, scale=0.2)
+    mel = bigvgan.mel_spectrogram(wave, SMALL, lengths=9)
+    mirrored = bigvgan.mel_spectrogram(np.pad(wave[:9], 32, "reflect"), SMALL)
+    assert_close(mel, np.pad(mirrored[8:10], [(0, 14), (0, 0)]))
+
+
 def test_mel_spectrogram_refuses_samples_that_were_not_scaled():
     with pytest.raises(TypeError, match=r"wave must be floats in \[-1, 1\], got int16"):
         bigvgan.mel_spectrogram(np.ones(256, np.int16), SMALL)
@@ -360,6 +360,10 @@ def test_fine_tuning_inside_flax_nnx(rng):
         (lambda g: g(np.ones((1, 8, 5))), r"mel must be \[B, frames, 8\], got shape \(1, 8, 5\)"),
         (lambda g: g(np.ones((1, 5, 8)), lengths=[1, 2]), r"lengths must have shape \(1,\)"),
         (lambda g: bigvgan.mel_spectrogram(np.ones(30), SMALL), "at least 31 samples"),
+        (
+            lambda g: bigvgan.mel_spectrogram(np.ones((2, 99)), SMALL, lengths=[1]),
+            r"lengths must have shape \(2,\)",
+        ),
         (lambda g: bigvgan.mel_spectrogram(np.ones(99), {}), "the config has no 'n_fft'"),
         (
             lambda g: bigvgan.init(jax.random.key(0), {**SMALL, "upsample_rates": [2]}),

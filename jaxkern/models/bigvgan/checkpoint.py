@@ -1,26 +1,29 @@
-"""Checkpoint folders: the published ones, and those that `save` writes."""
+"""Checkpoints: the published ones, those that training writes, and those that `save` writes."""
 
 import json
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-import safetensors
 import safetensors.numpy
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxkern.models.bigvgan.config import Activation, Architecture
+from jaxkern.models.bigvgan.config import Activation, Architecture, Config, as_json
 from jaxkern.models.bigvgan.generator import Generator, parameter_dtype
+from jaxkern.models.bigvgan.locate import CONFIG, SAVED, local_path, weights_in
 from jaxkern.models.folder import reading, write
-from jaxkern.models.torch_file import Tensor, open_torch_file
+from jaxkern.models.state_dict import (
+    VERSION,
+    VERSION_KEY,
+    Tensor,
+    open_state_dict,
+    refuse_lfs_pointer,
+)
 from jaxkern.ops.snake.resampling import kaiser_sinc_filter
 
-_CONFIG, _PUBLISHED, _SAVED = "config.json", "bigvgan_generator.pt", "bigvgan_generator.safetensors"
-_VERSION_KEY, _VERSION = "jaxkern_format", "1"
 _FILTER = kaiser_sinc_filter().astype(np.float32).reshape(1, 1, -1)
 
 # What follows a convolution's name in the keys of its magnitude and its direction.
@@ -30,34 +33,56 @@ _WEIGHT_NORMS = [
 ]
 
 
-def load(folder: str | os.PathLike[str], *, dtype: DTypeLike = jnp.float32) -> Generator:
-    """Reads `config.json` and the weights beside it, without torch and without running their code.
+def load(
+    folder: str | os.PathLike[str],
+    *,
+    dtype: DTypeLike = jnp.float32,
+    config: Config | None = None,
+    prefix: str | None = None,
+) -> Generator:
+    """Reads the weights and the `config.json` beside them, without torch or running their code.
 
     Args:
-        folder: Holds `bigvgan_generator.safetensors` from `save`, or else `bigvgan_generator.pt`.
+        folder: A folder, a weights file, or a Hugging Face Hub id. Of a folder's files it takes the
+            one from `save`, or `bigvgan_generator.pt`, or the latest like `g_00050000`, or the only
+            other one with weights.
         dtype: Of the weights and the activations. Alpha and beta stay at least float32.
+        config: A dict to use in place of `config.json`.
+        prefix: What precedes the generator's keys in a larger model's weights.
     """
-    folder = Path(folder)
-    with reading(folder / _SAVED, folder / _CONFIG) as path:
-        try:
-            config = json.loads(_checked(path).read_bytes())
-            model = Architecture(config)
-        except (TypeError, ValueError, RecursionError) as error:
-            raise ValueError(f"{path}: {error}") from error
-
-        if (path := folder / _SAVED).exists():
-            params = _take_params(_read_safetensors(_checked(path)), model, path)
-        else:
-            with open_torch_file(path := _checked(folder / _PUBLISHED)) as state:
-                is_wrapped = isinstance(state, Mapping) and "generator" in state
-                params = _take_params(state["generator"] if is_wrapped else state, model, path)
+    if not isinstance(prefix, str | None):
+        raise TypeError(f"prefix must be a string, got {prefix!r}")
+    path = local_path(folder)
+    parent = path if path.is_dir() else path.parent
+    with reading(parent / SAVED, parent / CONFIG) as config_path:
+        path = weights_in(path) if path.is_dir() else path
+        config = read_config(config_path) if config is None else config
+        model = Architecture(config)
+        with open_state_dict(path, prefix or "") as state:
+            if not any(key.startswith(f"{model.first.name}.") for key in state):
+                raise ValueError(_why_no_generator(path, prefix, model.first.name))
+            params = _take_params(state, model, path)
 
     def convert(name: str, value: np.ndarray) -> Array:
         with np.errstate(over="ignore"):
             value = value.astype(parameter_dtype(name, dtype))
         return jnp.asarray(_finite(f"{path}: {name}, as {value.dtype},", value))
 
-    return Generator(config, {name: convert(name, value) for name, value in params.items()})
+    return Generator(as_json(config), {name: convert(name, v) for name, v in params.items()})
+
+
+def read_config(path: Path) -> Config:
+    if not path.exists():
+        raise FileNotFoundError(
+            f"there is no {path}; put the generator's config there, or pass it as `config`"
+        )
+    refuse_lfs_pointer(path)
+    try:
+        config = json.loads(path.read_bytes())
+        Architecture(config)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"{path}: {error}. Correct it, or pass another as `config`") from error
+    return config
 
 
 def save(generator: Generator, folder: str | os.PathLike[str]) -> None:
@@ -80,9 +105,9 @@ def save(generator: Generator, folder: str | os.PathLike[str]) -> None:
 
     tensors = {name: np.ascontiguousarray(value) for name, value in state.items()}
     write(
-        Path(folder, _SAVED),
-        safetensors.numpy.save(tensors, {"format": "pt", _VERSION_KEY: _VERSION}),
-        Path(folder, _CONFIG),
+        Path(folder, SAVED),
+        safetensors.numpy.save(tensors, {"format": "pt", VERSION_KEY: VERSION}),
+        Path(folder, CONFIG),
         (json.dumps(generator.config, indent=1) + "\n").encode(),
     )
 
@@ -93,34 +118,24 @@ def _finite(name: str, array: np.ndarray) -> np.ndarray:
     return array
 
 
-def _checked(path: Path) -> Path:
-    with path.open("rb") as file:
-        if file.read(32).startswith(b"version https://git-lfs"):
-            raise ValueError(f"{path} is a Git LFS pointer, not the file; run `git lfs pull` there")
-    return path
+def _why_no_generator(path: Path, prefix: str | None, first: str) -> str:
+    with open_state_dict(path, "") as state:
+        keys = list(state)
+    missing = f"{path} has no generator" + f" under prefix={prefix!r}" * bool(prefix)
+    if found := {key.partition(f"{first}.")[0] for key in keys if f".{first}." in f".{key}"}:
+        return f"{missing}; pass " + " or ".join(f"prefix={p!r}" for p in sorted(found)[:4])
+    return f"{missing}, since no key names {first}; pass another file. Its keys start {keys[:4]}"
 
 
-def _read_safetensors(path: Path) -> dict[str, np.ndarray]:
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
-            version = (file.metadata() or {}).get(_VERSION_KEY, _VERSION)
-            if version != _VERSION:
-                raise ValueError(f"{path} has format version {version}; upgrade jaxkern to read it")
-            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} is truncated or damaged: {error}") from error
-
-
-def _take_params(state: Any, model: Architecture, path: Path) -> dict[str, np.ndarray]:
+def _take_params(state: dict[str, Any], model: Architecture, path: Path) -> dict[str, np.ndarray]:
     """Every entry of `state` must be used: one left over would mean a different model."""
-    if not isinstance(state, Mapping):
-        raise ValueError(f"{path} holds a {type(state).__name__}, not a state dict")
     remaining = dict(state)
 
     def take(key: str, shape: tuple[int, ...]) -> np.ndarray:
-        tensor = remaining.pop(key, None)
-        if not isinstance(tensor, Tensor | np.ndarray):
+        if key not in remaining:
             raise ValueError(f"{path} has no tensor {key}, which its config calls for")
+        if not isinstance(tensor := remaining.pop(key), Tensor):
+            raise ValueError(f"{path}: {key} is not a dense tensor of 16, 32 or 64-bit floats")
         if tensor.shape != shape:
             raise ValueError(
                 f"{path}: {key} has shape {tensor.shape}, but its config calls for {shape}"
@@ -144,9 +159,7 @@ def _take_params(state: Any, model: Architecture, path: Path) -> dict[str, np.nd
         if key in remaining and not np.allclose(take(key, _FILTER.shape), _FILTER, rtol=2**-8):
             raise ValueError(f"{path}: {key} is not BigVGAN's filter")
     if remaining:
-        extra = next(iter(remaining))
-        name = extra if isinstance(extra, str) else f"a key of type {type(extra).__name__}"
-        raise ValueError(f"{path} has {name}, which its config has no place for")
+        raise ValueError(f"{path} has {next(iter(remaining))}, which its config has no place for")
     return params
 
 

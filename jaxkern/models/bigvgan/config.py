@@ -1,5 +1,7 @@
 """What a `config.json` says about the generator: its layers, and their parameters' shapes."""
 
+import json
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from numbers import Real
@@ -13,6 +15,12 @@ Config = Mapping[str, Any]
 
 MAX_BRANCHES = 10_000  # the largest published generator has 72
 _DILATIONS = "resblock_dilation_sizes"
+_ACTIVATION_REACH = 5  # steps to either side, through two 12-tap filters at twice the rate
+
+
+def as_json(config: Config) -> dict[str, Any]:
+    """A copy that holds what `save` would write, and that later changes do not reach."""
+    return json.loads(json.dumps(dict(config)))
 
 
 def entry(config: Config, key: str) -> Any:
@@ -56,6 +64,11 @@ class Convolution:
     def extra_steps(self) -> int:
         """What an odd overlap adds to the upsampled length of a clip that is not empty."""
         return (self.width - self.rate) % 2 if self.rate else 0
+
+    @property
+    def padding(self) -> int:
+        """The zeros at each end of the input, or if transposed the steps cut from the result's."""
+        return (self.width - (self.rate or 1)) * self.dilation // 2
 
 
 @dataclass(frozen=True)
@@ -112,6 +125,34 @@ class Architecture:
                 layer for block in blocks for branch in block for pair in branch for layer in pair
             )
         yield from (self.last_activation, self.last)
+
+    @property
+    def hop(self) -> int:
+        """The samples for each frame."""
+        return math.prod(up.rate or 1 for up, _ in self.stages)
+
+    @property
+    def tail(self) -> int:
+        """The samples that odd overlaps add after a clip's last frame."""
+        steps = 0
+        for up, _ in self.stages:
+            steps = steps * (up.rate or 1) + up.extra_steps
+        return steps
+
+    @property
+    def context(self) -> int:
+        """Follows the first and the last sample of frame 0 back to the frames that they read."""
+
+        def reach(*layers: Convolution) -> int:  # each with the activation before it
+            return sum(_ACTIVATION_REACH + layer.padding for layer in layers)
+
+        first, last = -reach(self.last), self.hop - 1 + reach(self.last)
+        for up, blocks in reversed(self.stages):
+            widest = max(reach(*(c for branch in block for _, c in branch)) for block in blocks)
+            rate = up.rate or 1
+            first = (first - widest + up.padding - up.width) // rate + 1
+            last = (last + widest + up.padding) // rate
+        return max(-first, last) + self.first.padding
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Each parameter's shape, by its name in a checkpoint with the weight norm folded."""

@@ -1,4 +1,4 @@
-"""The generator: mel frames in, a waveform out, channels last throughout."""
+"""The generator as a pytree, and its random weights."""
 
 import json
 import math
@@ -14,11 +14,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxkern._core.arguments import as_float, as_integers
 from jaxkern._core.dtypes import arithmetic_dtype
 from jaxkern._core.primitive import Implementation
-from jaxkern.models.bigvgan.config import Activation, Architecture, Block, Config, Convolution
-from jaxkern.ops.conv import conv1d, conv_transpose1d
-from jaxkern.ops.snake_conv.apply import snake_convolve
-from jaxkern.ops.snake_conv.separate import masked
-from jaxkern.ops.snake_conv.weights import pack_together
+from jaxkern.models.bigvgan.config import Architecture, Config, as_json
+from jaxkern.models.bigvgan.network import arrange, generate
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -57,54 +54,12 @@ class Generator:
         counts = None if lengths is None else as_integers("lengths", lengths).clip(0, x.shape[1])
         if counts is not None and counts.shape != x.shape[:1]:
             raise ValueError(f"lengths must have shape {x.shape[:1]}, got {counts.shape}")
+        return generate(model, arrange(model, params), x, counts, implementation)
 
-        # Only Hopper has kernels for convolutions, and a generator takes "ffi" everywhere.
-        conv_implementation: Implementation = "xla" if implementation == "xla" else None
-
-        def weights(layer: Convolution) -> tuple[Array, dict[str, Any]]:
-            bias = params[f"{layer.name}.bias"] if layer.has_bias else None
-            options = {"bias": bias, "implementation": conv_implementation}
-            weight = params[f"{layer.name}.weight"]
-            return weight.transpose(2, 0, 1) if layer.rate else weight.T, options
-
-        def activate_and_convolve(
-            x: Array, activation: Activation, layer: Convolution, **epilogue: Any
-        ) -> Array:
-            kernel, options = weights(layer)
-            name = f"{activation.name}.act"
-            return snake_convolve(
-                x, params[f"{name}.alpha"], params.get(f"{name}.beta"), kernel, anti_alias=True,
-                log_scale=model.log_scale, lengths=counts, dilation=layer.dilation,
-                snake_implementation=implementation, **options, **epilogue,
-            )  # fmt: skip
-
-        def run_block(x: Array, block: Block, **last_epilogue: Any) -> Array:
-            names = [f"{layer.name}.weight" for branch in block for _, layer in branch]
-            packed = iter(pack_together([params[name] for name in names]))
-            for branch in block:
-                y = x
-                for pair in branch[:-1]:
-                    y = activate_and_convolve(y, *pair, packed=next(packed))
-                epilogue = {"residual": x, **(last_epilogue if branch is block[-1] else {})}
-                x = activate_and_convolve(y, *branch[-1], packed=next(packed), **epilogue)
-            return x
-
-        # A convolution must see zeros after each clip. One that follows a Snake leaves those.
-        kernel, options = weights(model.first)
-        x = masked(conv1d(masked(x, counts), kernel, **options), counts)
-        for up, blocks in model.stages:
-            kernel, options = weights(up)
-            rate = up.rate or 1
-            x = conv_transpose1d(x, kernel, stride=rate, padding=(up.width - rate) // 2, **options)
-            if counts is not None:
-                counts = jnp.where(counts > 0, counts * rate + up.extra_steps, 0)
-            # The last convolution of all takes the mean of the blocks, so its block must have one.
-            *others, last = sorted(blocks, key=bool)
-            addends = [run_block(x, block) for block in others]
-            mean = {"addends": addends, "scale": 1 / len(blocks)}
-            x = run_block(x, last, **mean) if last else masked(x, counts)
-        x = activate_and_convolve(x, model.last_activation, model.last)[..., 0]
-        return jnp.tanh(x) if model.ends_in_tanh else x.clip(-1, 1)
+    @property
+    def context(self) -> int:
+        """The frames on either side that reach one frame's samples."""
+        return Architecture(self.config).context
 
     def __repr__(self) -> str:
         return f"Generator({len(self.params)} parameter arrays)"
@@ -144,4 +99,4 @@ def init(key: Array, config: Config, *, dtype: DTypeLike = jnp.float32) -> Gener
             bound = math.prod(shapes[name.rpartition(".")[0] + ".weight"][1:]) ** -0.5
             value = jax.random.uniform(own_key, shape, minval=-bound, maxval=bound)
         params[name] = value.astype(parameter_dtype(name, dtype))
-    return Generator(json.loads(json.dumps(dict(config))), params)
+    return Generator(as_json(config), params)

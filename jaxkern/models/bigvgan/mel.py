@@ -5,22 +5,25 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxkern._core.arguments import as_array
-from jaxkern._core.dispatch import jitted, operand
+from jaxkern._core.arguments import as_array, as_integers
+from jaxkern._core.dispatch import integers, jitted, operand
 from jaxkern._core.dtypes import arithmetic_dtype
 from jaxkern.models.bigvgan.config import Config, counts, frequency
+from jaxkern.ops.snake_conv.separate import masked
 
 # Slaney's scale is linear up to 1 kHz, which is 15 mels, and gains 27 for each factor of 6.4 above.
 _KNEE_HERTZ, _KNEE_MELS, _LOG_STEP = 1000, 15, np.log(6.4) / 27
 
 
-@jitted(wave=operand)
-def mel_spectrogram(wave: ArrayLike, config: Config) -> Array:
+@jitted(wave=operand, lengths=integers)
+def mel_spectrogram(wave: ArrayLike, config: Config, *, lengths: ArrayLike | None = None) -> Array:
     """`[..., samples]` in [-1, 1] to `[..., frames, mels]`, a frame for each hop. Differentiable.
 
     Args:
         wave: Floats at the config's `sampling_rate`.
         config: Also gives `n_fft`, `win_size`, `hop_size`, `num_mels`, `fmin` and `fmax`.
+        lengths: Counts of samples, of shape `wave.shape[:-1]`. Each clip gives the frames that it
+            would alone, then zeros.
 
     >>> config = dict(sampling_rate=24000, n_fft=1024, win_size=1024, hop_size=256, num_mels=100)
     >>> mel_spectrogram(jnp.zeros((2, 8192)), {**config, "fmin": 0, "fmax": None}).shape
@@ -41,14 +44,34 @@ def mel_spectrogram(wave: ArrayLike, config: Config) -> Array:
             f"wave needs at least {least} samples on its last axis, got shape {wave.shape}"
         )
 
-    padded = jnp.pad(
-        wave.astype(dtype), [(0, 0)] * (wave.ndim - 1) + [(padding, padding)], "reflect"
-    )
+    wave = wave.astype(dtype)
+    if lengths is None:
+        padded = jnp.pad(wave, [(0, 0)] * (wave.ndim - 1) + [(padding, padding)], "reflect")
+        return _log_mel(padded, config)
+    lengths = as_integers("lengths", lengths)
+    if lengths.shape != wave.shape[:-1]:
+        raise ValueError(f"lengths must have shape {wave.shape[:-1]}, got {lengths.shape}")
+    lengths = lengths.clip(0, wave.shape[-1]).astype(int)[..., None]
+    mel = _log_mel(_reflect(wave, lengths, padding), config)
+    return masked(mel, (lengths[..., 0] + 2 * padding - size) // hop + 1)
+
+
+def _reflect(wave: Array, lengths: Array, padding: int) -> Array:
+    """Pads each clip as `jnp.pad` would pad it alone. No sample after its length is read."""
+    period = jnp.maximum(2 * lengths - 2, 1)
+    steps = jnp.arange(-padding, wave.shape[-1] + padding)
+    phase = jnp.expand_dims(steps, range(wave.ndim - 1)) % period
+    mirrored = jnp.take_along_axis(wave, jnp.minimum(phase, period - phase), -1)
+    return jnp.where(lengths > 0, mirrored, 0)
+
+
+def _log_mel(padded: Array, config: Config) -> Array:
+    (size, width, hop), dtype = counts(config, "n_fft", "win_size", "hop_size"), padded.dtype
     starts = jnp.arange(0, padded.shape[-1] - size + 1, hop)
     frames = padded[..., starts[:, None] + jnp.arange(size)[None]]
     margin = (size - width) // 2
     window = np.pad(np.hanning(width + 1)[:-1], (margin, size - width - margin)).astype(dtype)
-    spectrum = jnp.fft.rfft(frames * np.expand_dims(window, tuple(range(wave.ndim))))
+    spectrum = jnp.fft.rfft(frames * np.expand_dims(window, tuple(range(padded.ndim))))
     magnitude = jnp.sqrt(spectrum.real**2 + spectrum.imag**2 + 1e-9)
     mel = jnp.matmul(magnitude, _filter_bank(config, size).astype(dtype), precision="highest")
     return jnp.log(jnp.maximum(mel, 1e-5))

@@ -1,0 +1,58 @@
+"""`python -m jaxkern.bench.serving [DTYPE]`: a `Vocoder`'s wall times, from NumPy to NumPy."""
+
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxkern.bench.vocoder import LARGE
+from jaxkern.models import bigvgan
+
+CALLS = 21
+LENGTHS = (32, 128, 300, 700, 2048, 20_000, 200_000)
+CHUNKS = (1, 20, 52, 180)
+
+
+def rows(config: dict[str, Any], dtype: str) -> Iterator[tuple[str, str]]:
+    """What was timed, and the result. The weights and the frames are random."""
+    key, rng = jax.random.key(0), np.random.default_rng(0)
+    generator, seconds = _timed(lambda: bigvgan.init(key, config, dtype=dtype))
+    yield "init", f"{seconds:.2f} s"
+    vocoder, seconds = _timed(lambda: bigvgan.Vocoder(generator))
+    yield "Vocoder(generator)", f"{seconds:.2f} s"
+    frame_seconds = np.prod(config["upsample_rates"]) / config["sampling_rate"]
+
+    def clip(frames: int) -> np.ndarray:
+        return rng.standard_normal((frames, config["num_mels"]), np.float32)
+
+    def measure(call: Callable[[], Any], frames: int) -> str:
+        before = vocoder.compile_seconds
+        first = _timed(call)[1]
+        calls = CALLS if frames < 10_000 else 3
+        median = statistics.median(_timed(call)[1] for _ in range(calls))
+        text = f"{1e3 * median:.2f} ms, {frames * frame_seconds / median:.0f} × real time"
+        return text + f"; the first call {first:.2f} s" * (vocoder.compile_seconds > before)
+
+    for frames in LENGTHS:
+        yield f"{frames} frames", measure(partial(vocoder, clip(frames)), frames)
+    yield "8 clips of 128 frames", measure(partial(vocoder, [clip(128)] * 8), 8 * 128)
+    for frames in CHUNKS:
+        stream = vocoder.stream([clip(2 * generator.context), *[clip(frames)] * (CALLS + 1)])
+        next(stream)
+        yield f"a stream's chunk of {frames}", measure(partial(next, stream), frames)
+
+
+def _timed(call: Callable[[], Any]) -> tuple[Any, float]:
+    start = time.perf_counter()
+    return jax.block_until_ready(call()), time.perf_counter() - start
+
+
+if __name__ == "__main__":
+    print(jax.devices()[0].device_kind)
+    for label, result in rows(LARGE, sys.argv[1] if sys.argv[1:] else "bfloat16"):
+        print(f"{label + ':':26}{result}", flush=True)

@@ -1,0 +1,1 @@
+"""`jaxkern vocode`: files of audio or mel frames in, audio files out."""

@@ -1,0 +1,233 @@
+"""Checkpoints as people have them, each written by torch, load to the same weights."""
+
+import argparse
+import collections
+import json
+import random
+import shutil
+import sys
+from fnmatch import fnmatch
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import torch_reference as reference
+from jaxkern.models import bigvgan
+from support import TINY, assert_same_bits
+
+torch = reference.torch
+save_file = pytest.importorskip("safetensors.torch").save_file
+PT = "bigvgan_generator.pt"
+CONFIG = json.loads((TINY / "config.json").read_text())
+STATE = torch.load(TINY / PT, weights_only=True)["generator"]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (path := tmp_path / "größe [音]").mkdir()
+    shutil.copyfile(TINY / "config.json", path / "config.json")
+    return path
+
+
+def prefixed(prefix, factor=1):
+    return {prefix + key: factor * value for key, value in STATE.items()}
+
+
+def assert_loads(source, **options):
+    generator = bigvgan.load(source, **options)
+    assert generator.config == CONFIG
+    assert_same_bits(generator, bigvgan.load(TINY))
+
+
+def write_training_folder(folder):
+    for steps in (50_000, 100_000_000, 99_950_000):
+        torch.save({"generator": STATE if steps == 10**8 else {}}, folder / f"g_{steps:08d}")
+        torch.save({"mpd": {"weight": torch.ones(3)}, "steps": steps}, folder / f"do_{steps:08d}")
+    for name in ("g_200000000.tmp", "._g_200000000", "do_200000000"):
+        (folder / name).write_text("no weights")
+    (folder / "logs").mkdir()
+
+
+def test_the_folder_that_training_writes(folder):
+    write_training_folder(folder)
+    assert_loads(folder)
+    with pytest.raises(ValueError, match=r"do_00050000 has no generator.*\['mpd', 'steps'\]"):
+        bigvgan.load(folder / "do_00050000")
+
+
+@pytest.mark.parametrize("name", ["g_00050000", "best.PTH", "a b.ckpt", "x.zip", "x.safetensors"])
+@pytest.mark.parametrize("write", [torch.save, save_file], ids=["torch", "safetensors"])
+def test_a_weights_file_with_any_suffix(folder, monkeypatch, name, write):
+    torch.save({}, folder / PT)
+    write(prefixed(""), folder / name)
+    assert_loads(folder / name)
+    monkeypatch.chdir(folder)
+    assert_loads(name)
+
+
+def test_a_folder_s_only_weights_file(folder):
+    for name in ("model.safetensors", "._model.safetensors", "bigvgan_discriminator_optimizer.pt"):
+        save_file(prefixed(""), folder / name)
+    assert_loads(folder)
+    save_file({}, folder / "other.safetensors")
+    with pytest.raises(ValueError, match=r"model\.safetensors and other\.safetensors; pass the"):
+        bigvgan.load(folder)
+
+
+@pytest.mark.parametrize(
+    "prefix", ["module.", "_orig_mod.", "module._orig_mod.", "_orig_mod.module."]
+)
+def test_keys_from_data_parallel_and_compiled_models(folder, prefix):
+    torch.save({"generator": prefixed(prefix)}, folder / PT)
+    assert_loads(folder)
+
+
+def test_two_models_whose_keys_differ_only_by_a_wrapper(folder):
+    torch.save({**STATE, **prefixed("module.", 2)}, folder / PT)
+    with pytest.raises(ValueError, match=r"twice, once as module\."):
+        bigvgan.load(folder)
+
+
+def training_state():
+    layer = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.AdamW(layer.parameters())
+    scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [5])
+    layer(torch.ones(2)).sum().backward()
+    optimizer.step()
+    dtypes = ["uint8", "int8", "int16", "uint16", "complex64", "complex128", "float8_e4m3fn"]
+    return {
+        "steps": 5,
+        "best": np.float64(0.5),
+        "rng": [torch.get_rng_state(), np.random.get_state(), random.getstate()],
+        "sampler": np.random.default_rng(0),
+        "optimizer": optimizer.state_dict(),
+        "scheduler": scheduler.state_dict(),
+        "tensors": [torch.ones(3).to(getattr(torch, dtype)) for dtype in dtypes],
+        "others": [torch.ones(2, device="meta"), torch.zeros(0), torch.tensor(1)],
+        "args": argparse.Namespace(out=Path("x"), device=torch.device("cpu"), dtype=torch.half),
+        "seen": [{1}, b"x", torch.Size([2]), collections.defaultdict(list, a=[1])],
+        "model": {"name": "settings, which are no weights"},
+    }
+
+
+@pytest.mark.parametrize("keys", [["generator"], ["model"], ["state_dict"], ["generator", "model"]])
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_a_state_dict_beside_the_rest_of_training(folder, keys, protocol):
+    contents = STATE
+    for key in keys:
+        contents = {**training_state(), key: contents}
+    torch.save(contents, folder / PT, pickle_protocol=protocol)
+    assert_loads(folder)
+
+
+@pytest.mark.parametrize("dtype", ["complex64", "uint8", "float8_e4m3fn"])
+@pytest.mark.parametrize("write", [torch.save, save_file], ids=["torch", "safetensors"])
+def test_a_weight_of_another_type_is_named(folder, dtype, write):
+    write({**prefixed(""), "conv_pre.bias": torch.ones(24).to(getattr(torch, dtype))}, folder / PT)
+    with pytest.raises(ValueError, match=r"conv_pre\.bias is not a dense tensor of"):
+        bigvgan.load(folder)
+
+
+def test_a_zip_without_checksums(folder):
+    torch.serialization.set_crc32_options(False)
+    try:
+        torch.save(STATE, folder / PT)
+    finally:
+        torch.serialization.set_crc32_options(True)
+    assert_loads(folder)
+
+
+def test_a_zip_with_a_wrong_checksum(folder):
+    weights = STATE["conv_pre.bias"].numpy().tobytes()
+    (folder / PT).write_bytes((TINY / PT).read_bytes().replace(weights, bytes(len(weights))))
+    with pytest.raises(ValueError, match="Bad CRC"):
+        bigvgan.load(folder)
+
+
+@pytest.mark.parametrize("write", [torch.save, save_file], ids=["torch", "safetensors"])
+def test_a_vocoder_inside_a_larger_model(folder, write):
+    others = {**prefixed("tts.vocoder_ema.", 2), "lm.w": torch.ones(4).to(torch.float8_e4m3fn)}
+    write({**others, **prefixed("tts.vocoder._orig_mod.")}, folder / "model.safetensors")
+    (folder / "config.json").write_text('{"model_type": "tts"}')
+    for prefix in ("tts.vocoder.", "tts.vocoder", "tts.vocoder._orig_mod."):
+        assert_loads(folder, config=CONFIG, prefix=prefix)
+    with pytest.raises(ValueError, match=r"has no 'resblock'.*pass another as `config`"):
+        bigvgan.load(folder, prefix="tts.vocoder.")
+    (folder / "config.json").unlink()
+    for prefix in (None, "vocoder."):
+        with pytest.raises(ValueError, match=r"pass prefix='tts\.vocoder\.' or prefix='tts\."):
+            bigvgan.load(folder / "model.safetensors", config=CONFIG, prefix=prefix)
+
+
+@pytest.mark.parametrize(
+    ("write", "message"),
+    [
+        (lambda p: torch.save(STATE, p, _use_new_zipfile_serialization=False), "save it in torch"),
+        (lambda p: torch.save(torch.nn.Linear(1, 1), p), r"save the model's `state_dict\(\)`"),
+        (lambda p: p.write_bytes(b""), "truncated"),
+        (lambda p: p.write_text("<!doctype html>"), "neither safetensors nor"),
+    ],
+)
+def test_other_files_get_the_cause_and_the_fix(folder, write, message):
+    write(folder / PT)
+    with pytest.raises(ValueError, match=message):
+        bigvgan.load(folder)
+
+
+def test_a_missing_config_and_wrong_arguments(tmp_path):
+    torch.save(STATE, tmp_path / PT)
+    with pytest.raises(FileNotFoundError, match=r"config\.json; .* pass it as `config`"):
+        bigvgan.load(tmp_path / PT)
+    with pytest.raises(TypeError, match="config must be the dict"):
+        bigvgan.load(tmp_path, config="config.json")
+    with pytest.raises(TypeError, match="prefix must be a string"):
+        bigvgan.load(TINY, prefix=1)
+
+
+@pytest.fixture
+def hub(monkeypatch, folder, tmp_path):
+    """Serves `folder` as "some/model". Returns the folder of what has been downloaded."""
+    client, snapshot = pytest.importorskip("huggingface_hub"), tmp_path / "snapshot"
+
+    def list_repo_files(name):
+        if name != "some/model":
+            raise OSError("404\nRepository Not Found")
+        return [path.name for path in folder.iterdir() if path.is_file()]
+
+    def snapshot_download(name, allow_patterns):
+        snapshot.mkdir(exist_ok=True)
+        for file in list_repo_files(name):
+            if any(fnmatch(file, pattern) for pattern in allow_patterns):
+                shutil.copyfile(folder / file, snapshot / file)
+        return str(snapshot)
+
+    monkeypatch.setattr(client, "list_repo_files", list_repo_files)
+    monkeypatch.setattr(client, "snapshot_download", snapshot_download)
+    return snapshot
+
+
+@pytest.mark.parametrize("wanted", [PT, "g_100000000"])
+def test_a_hub_id_downloads_one_weights_file(hub, folder, wanted):
+    write_training_folder(folder)
+    torch.save({"generator": STATE}, folder / wanted)
+    assert_loads("some/model")
+    assert {path.name for path in hub.iterdir()} == {"config.json", wanted}
+
+
+def test_a_name_that_is_neither_here_nor_on_the_hub(hub, monkeypatch):
+    with pytest.raises(FileNotFoundError, match=r"no file or folder some/typo, .* Not Found"):
+        bigvgan.load("some/typo")
+    for path in (Path("some/model"), "./some/model", "some/model.pt", "some/g_00050000"):
+        with pytest.raises(FileNotFoundError, match=r"^there is no file or folder [\w/.]+$"):
+            bigvgan.load(path)
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    with pytest.raises(FileNotFoundError, match="install huggingface_hub"):
+        bigvgan.load("some/model")
+
+
+@pytest.mark.weights
+def test_a_model_on_the_real_hub_that_is_no_vocoder():
+    pytest.importorskip("huggingface_hub")
+    with pytest.raises(ValueError, match=r"model\.safetensors has no generator"):
+        bigvgan.load("openai/whisper-tiny", config=CONFIG)

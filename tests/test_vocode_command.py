@@ -1,0 +1,196 @@
+"""`jaxkern vocode`, on files as people have them."""
+
+import os
+import re
+import sys
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from generators import SMALL, random_generator
+from jaxkern.__main__ import main
+from jaxkern.models import bigvgan
+from support import TF32, assert_close, normal, run_python
+
+soundfile = pytest.importorskip("soundfile")
+pytest.importorskip("soxr")
+
+RATE, PCM_16 = SMALL["sampling_rate"], 2**-15
+
+
+@cache
+def generator():
+    return random_generator(np.random.default_rng(0), SMALL)
+
+
+@cache
+def vocoder():
+    return bigvgan.Vocoder(generator())
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_with_a_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    bigvgan.save(generator(), "model")
+
+
+def vocode(*arguments):
+    return main(["vocode", "model", *arguments])
+
+
+def chirp(rate, seconds=0.03):
+    t = np.arange(round(seconds * rate)) / rate
+    return np.float32(np.sin(2 * np.pi * (300 + 900 * t / seconds) * t) * np.hanning(len(t)) / 2)
+
+
+def assert_holds(path, expected):
+    with Path(path).open("rb") as file:
+        wave, rate = soundfile.read(file)
+    assert (rate, wave.shape) == (RATE, expected.shape)
+    np.testing.assert_allclose(wave, expected, atol=PCM_16 + TF32 * abs(expected).max(initial=0))
+
+
+def test_a_file_goes_in_and_audio_comes_out(tmp_path):
+    soundfile.write("mé lodie.wav", chirp(RATE, 2.0003), RATE, "FLOAT")
+    arguments = [tmp_path / name for name in ("model", "mé lodie.wav", "new/out.flac")]
+    process = run_python("-m", "jaxkern", "vocode", *arguments[:2], "-o", arguments[2])
+    assert process.returncode == 0, process.stderr
+    assert re.fullmatch(r"Wrote 1 of 1: 2\.0 s of audio at [\d,.]+ × real time.*\n", process.stdout)
+    assert soundfile.info("new/out.flac").format == "FLAC"
+    assert_holds("new/out.flac", vocoder()(bigvgan.mel_spectrogram(chirp(RATE, 2.0003), SMALL)))
+
+
+@pytest.mark.parametrize(
+    ("name", "subtype", "rate", "gains"),
+    [
+        ("a.wav", "PCM_16", RATE, [1]),
+        ("a.WAV", "PCM_24", 44100, [0.5, 1.5]),
+        ("a.wav", "FLOAT", 48000, [2, 0, 1, 1, 1, 1]),
+        ("a.flac", "PCM_24", 22000, [1, 1]),
+        ("a.aiff", "PCM_16", 6000, [1]),
+    ],
+)
+def test_audio_is_mixed_down_and_resampled(name, subtype, rate, gains):
+    from jaxkern.vocode.inputs import read_mel
+
+    soundfile.write(name, np.outer(chirp(rate, 0.3), gains), rate, subtype)
+    expected = bigvgan.mel_spectrogram(chirp(RATE, 0.3), SMALL)
+    assert_close(np.exp(read_mel(Path(name), SMALL, None)), np.exp(expected), 2e-3)
+
+
+@pytest.mark.parametrize("hop", [7, 64])
+@pytest.mark.parametrize("extra", [0, 1, -1])
+def test_long_audio_gives_the_frames_of_the_whole(rng, hop, extra):
+    from jaxkern.vocode.inputs import read_mel
+
+    config, wave = {**SMALL, "hop_size": hop}, normal(rng, 4500 * hop + extra, scale=0.2)
+    soundfile.write("a.wav", wave, RATE, "FLOAT")
+    assert_close(read_mel(Path("a.wav"), config, None), bigvgan.mel_spectrogram(wave, config))
+
+
+def test_several_inputs_go_to_a_folder(rng):
+    mel = normal(rng, (20, 8))
+    arrays = {"a b": mel, "[é].v1": np.float64(mel.T), "音": mel.T[None], "-": mel.astype(">f4")}
+    arrays[os.fsdecode(b"caf\xe9")] = mel
+    for name, array in {**arrays, "none": mel[:0], "one": mel[:1]}.items():
+        np.save(f"{name}.npy", array)
+    for name, samples in [("silent", 0), ("click", 9)]:
+        soundfile.write(f"{name}.wav", chirp(RATE)[:samples], RATE)
+    inputs = [f"./{path}" for path in Path().glob("*.*")]
+    assert vocode("-o", "out.v2", "--", *inputs) == 0
+    for name in arrays:
+        assert_holds(f"out.v2/{name}.wav", vocoder()(mel))
+    lengths = [soundfile.info(f"out.v2/{n}.wav").frames for n in ("none", "one", "silent", "click")]
+    assert lengths == [0, 4, 0, 8]
+    assert len(os.listdir("out.v2")) == len(inputs)
+
+
+def test_each_bad_file_gets_one_line_and_stops_no_other(rng, capsys):
+    Path("folder").mkdir()
+    for name in ("good", "folder/good"):
+        np.save(name, normal(rng, (20, 8)))
+    arrays = {"wide": np.ones((5, 9)), "square": np.ones((8, 8)), "nan": np.full((5, 8), np.nan)}
+    for name, array in {**arrays, "pickled": np.array([{}]), "words": np.full((5, 8), "a")}.items():
+        np.save(name, array)
+    soundfile.write("inf.wav", np.full(99, np.inf), RATE, "FLOAT")
+    Path("cut.npy").write_bytes(Path("good.npy").read_bytes()[:-9])
+    for name in ("[b]text\n.wav", "text.npy"):
+        Path(name).write_text("some words, and no audio")
+    Path("empty.flac").touch()
+    causes = {
+        "missing.wav": "No such file",
+        "folder": "Is a directory",
+        "wide.npy": r"shape \(5, 9\), but the model needs 8 mels",
+        "square.npy": "pass --mel-axis",
+        "nan.npy": "frame 0 of mel is not finite",
+        "pickled.npy": "Object arrays",
+        "words.npy": "real numbers",
+        "inf.wav": "not finite",
+        "cut.npy": "read all data",
+        "[b]text\n.wav": "not recognised",
+        "text.npy": "magic string",
+        "empty.flac": "not recognised",
+    }
+    assert vocode(*causes, "good.npy", "folder/good.npy", "-o", "out") == 1
+    out, err = capsys.readouterr()
+    causes["folder/good.npy"] = "would replace that of good.npy"
+    for line, (name, cause) in zip(err.splitlines(), causes.items(), strict=True):
+        assert line.startswith(f"jaxkern: {name}: ".replace("\n", " ")) and re.search(cause, line)
+    assert out.startswith("Wrote 1 of 14")
+    assert os.listdir("out") == ["good.wav"]
+    assert_holds("out/good.wav", vocoder()(np.load("good.npy")))
+
+
+def test_options(rng):
+    np.save("square", mel := normal(rng, (8, 8)))
+    Path("model/config.json").rename("other.json")
+    options = ["--mel-axis", "first", "--config", "other.json", "--dtype", "float16", "--prefix="]
+    assert vocode("square.npy", "-o", "out/", *options) == 0
+    assert_close(soundfile.read("out/square.wav")[0], vocoder()(mel.T), 0.01)
+
+
+def test_no_input_is_replaced(capsys):
+    soundfile.write("a.wav", chirp(RATE), RATE)
+    soundfile.write("a.flac", chirp(RATE), RATE)
+    before = Path("a.wav").read_bytes()
+    assert vocode("a.flac", "a.wav", "-o", os.getcwd()) == 1
+    assert capsys.readouterr().err.count("would replace the input a.wav") == 2
+    assert Path("a.wav").read_bytes() == before
+
+
+def test_a_full_disk_leaves_the_earlier_output(monkeypatch, capsys):
+    def half(path, data):
+        path.write_text("half")
+        raise OSError("No space left on device")
+
+    np.save("a", np.ones((5, 8)))
+    Path("out.wav").write_text("earlier")
+    monkeypatch.setattr(Path, "write_bytes", half)
+    assert vocode("a.npy", "-o", "out.wav") == 1
+    assert "No space" in capsys.readouterr().err
+    assert sorted(os.listdir()) == ["a.npy", "model", "out.wav"]
+    assert Path("out.wav").read_text() == "earlier"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("nowhere a.npy -o a.wav", "no file or folder nowhere"),
+        ("model a.npy -o a.m4a", r"cannot write \.m4a"),
+        ("model a.npy b.npy -o a.wav", "must be a folder"),
+        ("model a.npy -o a.wav --config no.json", "there is no no.json"),
+        ("model a.npy -o a.wav --prefix x", "pass prefix=''"),
+    ],
+)
+def test_a_bad_argument_gets_one_line(capsys, arguments, message):
+    assert main(["vocode", *arguments.split()]) == 1
+    assert re.fullmatch(f"jaxkern: .*{message}.*\n", capsys.readouterr().err)
+
+
+def test_without_the_audio_extra(monkeypatch, capsys):
+    monkeypatch.delitem(sys.modules, "jaxkern.vocode.command", raising=False)
+    monkeypatch.setitem(sys.modules, "soundfile", None)
+    assert vocode("a.wav", "-o", "b.wav") == 1
+    assert "audio extra" in capsys.readouterr().err
