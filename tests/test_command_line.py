@@ -84,6 +84,7 @@ def test_the_version(capsys):
 def test_the_serving_benchmark_times_each_way_to_call(monkeypatch):
     monkeypatch.setattr(serving, "LENGTHS", [1, 2])
     monkeypatch.setattr(serving, "CHUNKS", [3])
+    monkeypatch.setattr(serving, "MIXED_FRAMES", 9)
     config = {**vocoder.SMALL, "upsample_rates": [2], "upsample_kernel_sizes": [4]}
     rows = dict(serving.rows(config, "float32"))
     assert "first call" in rows["1 frames"] and "first call" not in rows["2 frames"]

@@ -15,6 +15,7 @@ from jaxkern.models import bigvgan
 
 CALLS = 21
 LENGTHS = (32, 128, 300, 700, 2048, 20_000, 200_000)
+MIXED_FRAMES = 300
 CHUNKS = (1, 20, 52, 180)
 
 
@@ -41,6 +42,10 @@ def rows(config: dict[str, Any], dtype: str) -> Iterator[tuple[str, str]]:
     for frames in LENGTHS:
         yield f"{frames} frames", measure(partial(vocoder, clip(frames)), frames)
     yield "8 clips of 128 frames", measure(partial(vocoder, [clip(128)] * 8), 8 * 128)
+    mixed = [clip(frames) for frames in rng.integers(1, MIXED_FRAMES, 5 * CALLS)]
+    yield f"warm_up({MIXED_FRAMES})", f"{_timed(partial(vocoder.warm_up, MIXED_FRAMES))[1]:.2f} s"
+    times = [1e3 * _timed(partial(vocoder, mel))[1] for mel in mixed]
+    yield "then random lengths", f"{statistics.median(times):.2f} ms, and at most {max(times):.2f}"
     for frames in CHUNKS:
         stream = vocoder.stream([clip(2 * generator.context), *[clip(frames)] * (CALLS + 1)])
         next(stream)

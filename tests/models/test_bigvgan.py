@@ -191,6 +191,19 @@ def test_each_clip_of_a_padded_batch_equals_that_clip_alone(rng, config):
     assert_close(gradients, jax.tree.map(np.add, alone[0][1], alone[1][1]), 1e-4)
 
 
+@pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
+def test_init_draws_each_parameter_from_a_key_of_its_own(make_key):
+    params = bigvgan.init(make_key(3), SMALL).params
+    for key, (name, value) in zip(
+        jax.random.split(make_key(3), len(params)), params.items(), strict=True
+    ):
+        if name.startswith(("conv_", "ups.1")):
+            bound = params[name.rpartition(".")[0] + ".weight"][0].size ** -0.5
+            assert_close(value, jax.random.uniform(key, value.shape, float, -bound, bound), 2e-7)
+    assert not params["activation_post.act.alpha"].any()
+    assert (bigvgan.init(make_key(3), OTHER).params["activation_post.act.alpha"] == 1).all()
+
+
 def test_half_precision_keeps_alpha_and_beta_in_float32():
     expected, generator = np.load(TINY / "expected.npz"), bigvgan.load(TINY, dtype=jnp.bfloat16)
     for model in (generator, bigvgan.init(jax.random.key(0), SMALL, dtype=jnp.bfloat16)):

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from generators import OTHER, SMALL, random_generator
 from jaxkern.bench.vocoder import LARGE
 from jaxkern.models import bigvgan
+from jaxkern.models.bigvgan.vocoder import _GPU_OPTIONS
 from jaxkern.models.pieces import MOST_FRAMES, Planner
 from support import TF32, assert_close, assert_same_bits, is_hopper, normal
 
@@ -163,6 +164,10 @@ def test_the_large_generator_reads_its_weights_in_place(rng, dtype, tolerance):
     if is_hopper():
         largest = max(weight.nbytes for weight in generator.params.values())
         assert vocoder._programs[1, 64].memory_analysis().temp_size_in_bytes < largest
+
+
+def test_this_jax_takes_the_options_for_gpus():
+    assert jax.jit(abs).lower(-1.0).compile(_GPU_OPTIONS)(-1.0) == 1
 
 
 def test_clips_up_to_300_frames_cost_few_compilations_and_none_after_a_warm_up(rng):

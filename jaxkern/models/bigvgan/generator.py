@@ -2,13 +2,15 @@
 
 import json
 import math
+from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxkern._core.arguments import as_float, as_integers
@@ -89,14 +91,35 @@ def init(key: Array, config: Config, *, dtype: DTypeLike = jnp.float32) -> Gener
         config: The dict in a `config.json`.
         dtype: Of the weights and the activations.
     """
-    model = Architecture(config)
-    shapes, params = model.shapes(), {}
+    names, config = Architecture(config).shapes(), as_json(config)
+    params = _draw(key, json.dumps(config), parameter_dtype("weight", dtype))
+    return Generator(config, {name: params[name] for name in names})
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def _draw(key: Array, config: str, dtype: DTypeLike) -> dict[str, Array]:
+    """Each size of draw is a kernel to compile, so parameters of about one size share the largest.
+    The start of a long draw is what a short one would give."""
+    model = Architecture(json.loads(config))
+    shapes, params, groups = model.shapes(), {}, defaultdict(list)
     keys = jax.random.split(key, len(shapes))
-    for (name, shape), own_key in zip(shapes.items(), keys, strict=True):
+    for index, (name, shape) in enumerate(shapes.items()):
         if ".act." in name:
-            value = jnp.full(shape, 0.0 if model.log_scale else 1.0)
+            params[name] = jnp.full(shape, not model.log_scale, parameter_dtype(name, dtype))
         else:
-            bound = math.prod(shapes[name.rpartition(".")[0] + ".weight"][1:]) ** -0.5
-            value = jax.random.uniform(own_key, shape, minval=-bound, maxval=bound)
-        params[name] = value.astype(parameter_dtype(name, dtype))
-    return Generator(as_json(config), params)
+            fan_in = math.prod(shapes[name.rpartition(".")[0] + ".weight"][1:])
+            size = math.prod(shape)
+            groups[max(size.bit_length(), 14) // 2].append((name, index, size, fan_in**-0.5))
+
+    def uniform(key: Array, bound: Array, size: int) -> Array:
+        return jax.random.uniform(key, (size,), minval=-bound, maxval=bound).astype(dtype)
+
+    for group in groups.values():
+        names, indices, sizes, bounds = zip(*group, strict=True)
+        rows = jax.vmap(partial(uniform, size=max(sizes)))(
+            keys[np.array(indices)], jnp.array(bounds)
+        )
+        flat = lax.optimization_barrier(rows.ravel())  # or XLA draws inside each slice's kernel
+        for row, (name, size) in enumerate(zip(names, sizes, strict=True)):
+            params[name] = flat[(start := row * max(sizes)) : start + size].reshape(shapes[name])
+    return params

@@ -20,7 +20,14 @@ from jaxkern.models.bigvgan.network import arrange, generate
 from jaxkern.models.bundle import Bundle
 from jaxkern.models.pieces import Piece, Planner
 
-_GPU_OPTIONS: dict[str, Any] = {}
+_GPU_OPTIONS: dict[str, Any] = {
+    # One CUDA graph in place of some 180 launches, in which a stage's blocks run side by side.
+    "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL,DYNAMIC_SLICE_FUSION",
+    "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",
+    "xla_gpu_graph_min_graph_size": 1,
+    # A kernel reads its weights in the bundle, and not a copy.
+    "xla_gpu_enable_dynamic_slice_fusion": True,
+}
 _IN_FLIGHT = 2  # batches: the device runs one while the host copies another
 
 
@@ -47,8 +54,7 @@ class Vocoder:
         first = jnp.asarray(generator.params["conv_pre.weight"])
         self._dtype, self._wide_dtype = first.dtype, arithmetic_dtype(first.dtype)
         self._device = first.addressable_shards[0].device
-        # On a GPU, tensor cores read float32 weights with their inputs last.
-        self._is_transposed = self._device.platform == "gpu" and self._dtype == jnp.float32
+        self._on_gpu = self._device.platform == "gpu"
         with jax.set_mesh(None):  # a type loses its mesh only by way of the host
             params = jax.device_put(jax.device_get(generator.params), self._device)
             self._weights = Bundle.of(jax.jit(self._prepare)(params), self._device)
@@ -99,8 +105,7 @@ class Vocoder:
         """Compiles and runs every program that clips, lists or chunks of up to that length need."""
         most = as_count("max_frames", max_frames) + 2 * self._planner.context
         for rows, frames in self._planner.shapes(most):
-            silence = np.zeros((frames, self._model.first.inputs), self._wide_dtype)
-            self._launch((rows, frames), [silence]).block_until_ready()
+            self._launch((rows, frames), []).block_until_ready()
 
     def _checked(self, name: str, mel: ArrayLike) -> np.ndarray:
         frames, mels = np.asarray(mel), self._model.first.inputs
@@ -112,8 +117,9 @@ class Vocoder:
             raise ValueError(f"{name} must be [frames, {mels}], got shape {frames.shape}{hint}")
         with np.errstate(over="ignore"):
             frames = frames.astype(self._wide_dtype, copy=False)
-        if not (fits := abs(frames) <= float(jnp.finfo(self._dtype).max)).all():
-            frame = np.argmin(fits.all(1))
+        limit = float(jnp.finfo(self._dtype).max)
+        if not -limit <= frames.min(initial=0) <= frames.max(initial=0) <= limit:
+            frame = np.argmin((abs(frames) <= limit).all(1))
             raise ValueError(f"frame {frame} of {name} is not finite in {self._dtype}")
         return frames
 
@@ -150,33 +156,37 @@ class Vocoder:
         return slice(start, stop + tail)
 
     def _launch(self, shape: tuple[int, int], clips: Sequence[np.ndarray]) -> Array:
-        mel = np.zeros((*shape, self._model.first.inputs), self._wide_dtype)
-        lengths = np.zeros(shape[0], np.int32)
-        for row, clip in enumerate(clips):
-            mel[row, : len(clip)], lengths[row] = clip, len(clip)
+        """The padding is NaN, which tells the program the lengths without a second transfer."""
+        mel = np.full((*shape, self._model.first.inputs), np.nan, self._wide_dtype)
+        for row, clip in zip(mel, clips, strict=False):
+            row[: len(clip)] = clip
         if shape not in self._programs:
-            self._compile(shape, mel, lengths)
-        result = self._programs[shape](self._weights, mel, lengths)
-        result.copy_to_host_async()
-        return result
+            self._compile(shape, mel)
+        return self._programs[shape](self._weights, mel)
 
-    def _compile(self, shape: tuple[int, int], *arguments: np.ndarray) -> None:
+    def _compile(self, shape: tuple[int, int], mel: np.ndarray) -> None:
+        """A GPU's program ends by copying to pinned memory, which NumPy then reads in place."""
         with self._compiling, jax.set_mesh(None):
             if shape not in self._programs:
                 start = time.perf_counter()
-                lowered = jax.jit(self._run).lower(self._weights, *arguments)
-                options = _GPU_OPTIONS if self._device.platform == "gpu" else None
-                self._programs[shape] = lowered.compile(options)
+                place = self._weights.arrays[self._dtype.name].sharding
+                place = place.with_memory_kind("pinned_host") if self._on_gpu else place
+                program = jax.jit(self._run, out_shardings=place)
+                options = _GPU_OPTIONS if self._on_gpu else None
+                self._programs[shape] = program.lower(self._weights, mel).compile(options)
                 self.compile_seconds += time.perf_counter() - start
 
     def _prepare(self, params: dict[str, Array]) -> dict[str, Array]:
         return self._transpose(arrange(self._model, params))
 
-    def _run(self, bundle: Bundle, mel: Array, lengths: Array) -> Array:
-        weights = self._transpose(bundle.weights())  # which XLA cancels against the op's own
+    def _run(self, bundle: Bundle, mel: Array) -> Array:
+        weights, lengths = self._transpose(bundle.weights()), jnp.isfinite(mel[..., 0]).sum(1)
         waves = generate(self._model, weights, mel.astype(self._dtype), lengths, None)
         return waves.astype(self._wide_dtype)
 
     def _transpose(self, weights: dict[str, Array]) -> dict[str, Array]:
-        kernels = [name for name in weights if name.endswith(".kernel") and self._is_transposed]
-        return weights | {name: weights[name].mT for name in kernels}
+        """Tensor cores read float32 kernels with their inputs last, so they are stored that way.
+        XLA cancels the transpose back against the one in the op."""
+        if not (self._on_gpu and self._dtype == jnp.float32):
+            return weights
+        return {name: w.mT if name.endswith(".kernel") else w for name, w in weights.items()}
