@@ -12,8 +12,8 @@ from jaxkern.models import bigvgan
 INTRODUCTION = """\
 # Reference
 
-The names on this page are public, and so are the commands `jaxkern`, `jaxkern bench`,
-`python -m jaxkern.bench.markdown` and `python -m jaxkern.bench.vocoder`. They keep working in later
+The names on this page are public, and so are the commands `jaxkern`, `jaxkern bench`, `jaxkern vocode`,
+and `python -m jaxkern.bench.NAME` for `markdown`, `serving` and `vocoder`. They keep working in later
 releases. Anything else, such as the modules under `jaxkern.ops`, may move.
 
 `python docs/reference.py` writes this page from the docstrings. `help()` shows their examples too.
@@ -53,7 +53,11 @@ def entry(name: str, f: Any) -> Iterator[str]:
     yield f"```python\n{name}{signature(f)}\n```"
     yield from description(f)
     if inspect.isclass(f):
-        yield from entry(f"{name}.__call__", f.__call__)
+        for key, member in vars(f).items():
+            if isinstance(member, property):
+                yield from (f"### {name}.{key}", *description(member))
+            elif key == "__call__" or not key.startswith(("_", "tree_")):
+                yield from entry(f"{name}.{key}", member)
 
 
 def section(module: ModuleType) -> Iterator[str]:

@@ -73,7 +73,7 @@ class Vocoder:
             mel: Log-mel frames, in NumPy or JAX. A list's clips may differ in length.
 
         Returns:
-            NumPy samples in [-1, 1]. They are float32, unless the generator is float64.
+            NumPy samples in [-1, 1], as float32 unless the generator is float64.
         """
         if not isinstance(mel, list | tuple):
             clip = self._checked("mel", mel)
