@@ -12,9 +12,9 @@ from jaxkern.models import bigvgan
 INTRODUCTION = """\
 # Reference
 
-The names on this page are public, and so are the commands `jaxkern`, `jaxkern bench`, `jaxkern vocode`,
-and `python -m jaxkern.bench.NAME` for `markdown`, `serving` and `vocoder`. They keep working in later
-releases. Anything else, such as the modules under `jaxkern.ops`, may move.
+The names on this page are public, and so are the commands `jaxkern`, `jaxkern bench`,
+`jaxkern vocode`, and `python -m jaxkern.bench.NAME` for `markdown`, `serving` and `vocoder`. They
+keep working in later releases. Anything else, such as the modules under `jaxkern.ops`, may move.
 
 `python docs/reference.py` writes this page from the docstrings. `help()` shows their examples too.
 """

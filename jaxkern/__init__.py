@@ -4,7 +4,7 @@ from jaxkern._core.export import export_checks
 from jaxkern.ops.add import add
 from jaxkern.ops.conv import conv1d, conv_transpose1d
 from jaxkern.ops.conv.general import conv_general_dilated
-from jaxkern.ops.gather import gather, take_along_axis
+from jaxkern.ops.gather import gather, take, take_along_axis
 from jaxkern.ops.gather.last_token import last_token
 from jaxkern.ops.glu import geglu, glu, swiglu
 from jaxkern.ops.matmul import linear_glu, matmul, matmul_shared, matmul_sigmoid
@@ -33,5 +33,6 @@ __all__ = [
     "snake_conv1d",
     "stack",
     "swiglu",
+    "take",
     "take_along_axis",
 ]

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from jaxkern._core.library import LIBRARIES
-from jaxkern.bench import report, runner
+from jaxkern.bench import losses, report, runner
 from jaxkern.bench.case import TRAINING, Case
 from jaxkern.bench.cases import SUITES
 from jaxkern.bench.timer import on_gpu
@@ -50,7 +50,8 @@ def _measure(options: argparse.Namespace) -> int:
     if options.command == "bench":
         ops = list(dict.fromkeys(options.ops or SUITES))
         tables = {op: SUITES[op].gpu if on_gpu() else SUITES[op].cpu for op in ops}
-        results = _run([(op, case) for op, cases in tables.items() for case in cases()])
+        rows = [(op, case) for op, cases in tables.items() for case in cases()]
+        results = losses.measure(rows, _run) if options.losses else _run(rows)
         for op in ops:
             console.print(report.speed_table(op, [r for r in results if r.op == op]))
         for note in report.model_notes(results):
@@ -58,6 +59,10 @@ def _measure(options: argparse.Namespace) -> int:
         if options.json:
             record = {"format": 1, **environment, "results": list(map(asdict, results))}
             options.json.write_text(json.dumps(record, indent=1) + "\n")
+        if options.losses:
+            console.print(*losses.describe(rows, results), sep="\n", soft_wrap=True)
+            if not losses.are_justified(rows, results):
+                return 1
     else:
         results = _run(
             [(op, suite.quick(m)) for op, suite in SUITES.items() if suite.quick for m in TRAINING]
@@ -88,6 +93,9 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     bench = commands.add_parser("bench", help="run the full tables")
     bench.add_argument("ops", nargs="*", metavar="op", help=f"any of {', '.join(SUITES)}")
     bench.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    bench.add_argument(
+        "--losses", action="store_true", help="time the default, and list where it is slower"
+    )
     options = parser.parse_args(argv)
     if options.command == "bench":
         if unknown := [op for op in options.ops if op not in SUITES]:

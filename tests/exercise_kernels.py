@@ -66,6 +66,10 @@ def products():
     for m, k, n in [(20, 201, 183), *PRODUCT_SIZES[1:]]:
         yield partial(jaxkern.matmul_sigmoid, precision="highest"), [(m, k), (k, n)]
         yield (
+            lambda a, b, bias, y, **kw: jaxkern.matmul(a, b, bias=bias, residual=y, **kw),
+            [(m, k), (k, n), (n,), (m, n)],
+        )
+        yield (
             lambda x, w, b, **kw: jaxkern.linear_glu(x, w, bias=b, activation="silu", **kw),
             [(m, k), (k, n + n % 2), (n + n % 2,)],
         )

@@ -39,7 +39,8 @@ class Row:
     The kernels give way to the formula on the platforms ("cpu", "cuda") and meshes ("auto",
     "explicit", "manual") in `formula_on`, except for those in `everywhere`. The
     kernels' route is taken with `implementation`, and the formula's with None. On the first, the
-    kernels in `fused` take the place of `forward` wherever the op is not differentiated.
+    kernels in `fused` take the place of `forward` wherever the op is not differentiated. If it
+    `moves_data`, None takes no kernel on a CPU.
     """
 
     name: str
@@ -53,12 +54,14 @@ class Row:
     implementation: str | None = None
     tolerance: float = 1e-5
     fused: frozenset[str] = frozenset()
+    moves_data: bool = False
 
     def route(self, passes, *setting):
         """The `implementation` to pass on this platform and mesh, and the kernels that then run."""
         kernels = set().union(*(getattr(self, name) for name in passes.split()))
         if set(setting) & set(self.formula_on):
-            return None, kernels & set(self.everywhere)
+            is_left_to_xla = self.moves_data and "cpu" in setting
+            return None, set() if is_left_to_xla else kernels & set(self.everywhere)
         return self.implementation, self.fused if self.fused and passes == "forward" else kernels
 
     def assert_close(self, actual, expected):
@@ -85,8 +88,11 @@ def fused(name, kernel, function, operands, **options):
     return Row(name, function, operands, *passes, **options)
 
 
+moving = partial(Row, implementation="ffi", moves_data=True)
+
+
 def gathering(name, function, operands):
-    return Row(name, function, operands, {"gather"}, {"gather"}, {"scatter_add"}, ("auto",))
+    return moving(name, function, operands, {"gather"}, {"gather"}, {"scatter_add"}, ("auto",))
 
 
 def product(name, function, operands, kernel="matmul", tangent=(), cotangent=()):
@@ -139,6 +145,7 @@ WEIGHTS, BIAS = Operand((3, 2), shared=True), Operand((2,), shared=True)
 MATRIX = Operand((BATCH, 3))
 CHANNELS = Operand((3,), shared=True)
 SIGNAL, TAPS = Operand((BATCH, 7, 1)), Operand((3, 1, 2), shared=True)
+CLAMPED = {"activation": "quick_gelu", "limit": 0.5, "value_offset": 1}
 FLAX = {"dimension_numbers": ("NWC", "WIO", "NWC")}
 STRIDED = {"window_strides": [2], "padding": "SAME", **FLAX}
 
@@ -181,9 +188,15 @@ ROWS = [
     fused(
         "glu_two_arrays", "glu", lambda x, g, **kw: jaxkern.glu(x, gate=g, **kw), [MATRIX, MATRIX]
     ),
+    fused(
+        "glu_clamped",
+        "glu",
+        taking("gate", op=jaxkern.glu, **CLAMPED),
+        [MATRIX, MATRIX],
+    ),
     # The transpose of a sum needs no kernel, and neither does its tangent in one operand.
-    Row("add", jaxkern.add, [MATRIX, MATRIX], {"add"}, set(), set()),
-    Row(
+    moving("add", jaxkern.add, [MATRIX, MATRIX], {"add"}, set(), set()),
+    moving(
         "add_broadcast",
         jaxkern.add,
         [MATRIX, CHANNELS],
@@ -192,7 +205,7 @@ ROWS = [
         set(),
         formula_on=("auto",),
     ),
-    Row(
+    moving(
         "stack",
         lambda *parts, **kw: jaxkern.stack(parts, 1, **kw),
         [MATRIX, MATRIX],
@@ -202,7 +215,7 @@ ROWS = [
         formula_on=("auto",),
         everywhere=("stack",),
     ),
-    Row(
+    moving(
         "stack_accumulate",
         lambda x, y, out, **kw: jaxkern.stack([x, y], -1, out=out, accumulate=True, **kw),
         [MATRIX, MATRIX, Operand((BATCH, 3, 2))],
@@ -222,6 +235,11 @@ ROWS = [
         [Operand((BATCH, 3, 2)), Operand((BATCH, 5, 1), high=3)],
     ),
     gathering(
+        "take",
+        partial(jaxkern.take, axis=0),
+        [Operand((3, 2), shared=True), Operand((BATCH, 5), high=3)],
+    ),
+    gathering(
         "last_token",
         lambda x, lengths, **kw: jaxkern.last_token(x, lengths=lengths, **kw),
         [Operand((BATCH, 3, 2)), Operand((BATCH,), high=4)],
@@ -234,10 +252,21 @@ ROWS = [
         [Operand((BATCH, 2, 3)), WEIGHTS, BIAS],
         cotangent=["biased_activation_cotangent"],
     ),
+    product(
+        "matmul_residual",
+        taking("residual", op=jaxkern.matmul, activation="squared_relu"),
+        [MATRIX, WEIGHTS, Operand((BATCH, 2))],
+    ),
     product("matmul_shared", jaxkern.matmul_shared, [MATRIX, WEIGHTS], "matmul_shared"),
     product(
         "linear_glu",
         lambda x, w, bias, **kw: jaxkern.linear_glu(x, w, bias=bias, activation="silu", **kw),
+        [MATRIX, WEIGHTS, BIAS],
+        cotangent=["biased_activation_cotangent"],
+    ),
+    product(
+        "linear_glu_clamped",
+        taking("bias", op=jaxkern.linear_glu, **CLAMPED),
         [MATRIX, WEIGHTS, BIAS],
         cotangent=["biased_activation_cotangent"],
     ),
@@ -289,6 +318,11 @@ def halves(x, activation, axis=-1, order=1):
     return value * activation(gate)
 
 
+def clamped(value, gate):
+    gate = jnp.minimum(gate, 0.5)
+    return (value.clip(-0.5, 0.5) + 1) * gate * jax.nn.sigmoid(1.702 * gate)
+
+
 dot = partial(jnp.matmul, precision="highest")
 conv = partial(jax.lax.conv_general_dilated, precision="highest")
 gelu = partial(jax.nn.gelu, approximate=False)
@@ -300,12 +334,14 @@ PLAIN = {
     "geglu": (partial(halves, activation=gelu), []),
     "swiglu_inner_axis": (partial(halves, activation=jax.nn.silu, axis=1, order=-1), []),
     "glu_two_arrays": (lambda x, g: x * jax.nn.sigmoid(g), [[0]]),
+    "glu_clamped": (clamped, []),
     "add": (jnp.add, [[0], [0, 1]]),
     "add_broadcast": (jnp.add, [[1], [0, 1]]),
     "stack": (lambda *parts: jnp.stack(parts, 1), [[1], [0, 1]]),
     "stack_accumulate": (lambda x, y, out: out + jnp.stack([x, y], -1), [[2], [0, 1, 2]]),
     "gather": (partial(jnp.take_along_axis, axis=1), [[0]]),
     "take_rows": (partial(jnp.take_along_axis, axis=1), [[0]]),
+    "take": (partial(jnp.take, axis=0), [[0]]),
     "last_token": (
         lambda x, n: jnp.take_along_axis(
             x, jnp.where(n > 0, n - 1, 3)[:, None, None], 1, fill_value=0
@@ -315,6 +351,8 @@ PLAIN = {
     "matmul_batched": (dot, [[0], [1]]),
     "matmul_biased": (lambda a, b, bias: dot(a, b) + bias, [[0], [1], [2], [0, 2], [1, 2]]),
     "matmul_sigmoid": (lambda a, b, bias: jax.nn.sigmoid(dot(a, b) + bias), []),
+    "matmul_residual": (lambda a, b, y: jnp.square(jax.nn.relu(dot(a, b))) + y, []),
+    "linear_glu_clamped": (lambda x, w, b: clamped(*jnp.split(dot(x, w) + b, 2, -1)), []),
     "matmul_shared": (dot, [[0], [1]]),
     "linear_glu": (lambda x, w, bias: halves(dot(x, w) + bias, jax.nn.silu), []),
     "linear_glu_two_weights": (lambda x, w, g: dot(x, w) * gelu(dot(x, g)), [[1]]),

@@ -29,8 +29,11 @@ PRODUCT_SIZES = [
     (1800, 520, 2040),
     (2008, 392, 1528),
     (136, 9000, 328),
+    (4616, 136, 72),
+    (4888, 136, 136),
+    (3416, 72, 808),
 ]
-GATED_SIZES = [(75, 200, 88), (4296, 136, 664), (1800, 520, 1016), (20, 9000, 168)]
+GATED_SIZES = [(75, 200, 88), (4296, 136, 664), (1000, 520, 1016), (3416, 72, 408), (20, 9000, 168)]
 # Ragged (batch, steps, inputs, outputs, taps) that take every tile of the convolutions' kernels.
 CONVOLUTION_SIZES = [
     (1, 17001, 40, 24, 3),

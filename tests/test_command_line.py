@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from jaxkern.__main__ import main
-from jaxkern.bench import serving, vocoder
+from jaxkern.bench import runner, serving, vocoder
 from jaxkern.bench.case import Case, Input
 from jaxkern.bench.cases import SUITES
 from support import run_python
@@ -89,3 +89,20 @@ def test_the_serving_benchmark_times_each_way_to_call(monkeypatch):
     rows = dict(serving.rows(config, "float32"))
     assert "first call" in rows["1 frames"] and "first call" not in rows["2 frames"]
     assert "× real time" in rows["a stream's chunk of 3"]
+
+
+@pytest.mark.parametrize(("gain", "status"), [(None, 1), ("a good reason", 0)])
+def test_bench_lists_where_the_default_loses(monkeypatch, capsys, gain, status):
+    def function(x, implementation):
+        assert implementation in (None, "xla")
+        return 2 * x
+
+    cases = [Case(name, function, [Input((8,), "float32")], gain=gain) for name in "abc"]
+    use_cases(monkeypatch, *cases)
+    times = iter([1.05, 2, 3, 1, 3, 3])  # b's first loss does not repeat
+    monkeypatch.setattr(runner, "median_microseconds", lambda *_, **__: [next(times), 1, 1])
+    assert main(["bench", "anti_alias_snake", "--losses"]) == status
+    summary, line = capsys.readouterr().out.splitlines()[-2:]
+    assert summary.endswith("in 1 of 3 rows.")
+    assert line.startswith("anti_alias_snake: c, forward, float32: 3.00 times as long")
+    assert line.endswith(gain or "FOR NOTHING")

@@ -83,12 +83,16 @@ ACTIVATIONS = {
     "gelu_tanh": lambda x: torch.nn.functional.gelu(x, approximate="tanh"),
     "silu": lambda x: torch.nn.functional.silu(x),
     "relu": lambda x: x.relu(),
+    "squared_relu": lambda x: x.relu().square(),
+    "quick_gelu": lambda x: x * (1.702 * x).sigmoid(),
 }
 
 
-def glu(x, gate=None, *, activation, axis=-1, gate_first=False):
+def glu(x, gate=None, *, activation, axis=-1, gate_first=False, limit=None, value_offset=0):
     value, gate = x.chunk(2, axis)[:: -1 if gate_first else 1] if gate is None else (x, gate)
-    return value * ACTIVATIONS[activation](gate)
+    if limit:
+        value, gate = value.clamp(-limit, limit), gate.clamp(max=limit)
+    return (value + value_offset) * ACTIVATIONS[activation](gate)
 
 
 def take(x, indices, axis, mode):

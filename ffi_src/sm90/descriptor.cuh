@@ -31,6 +31,15 @@ class Descriptor {
     return result;
   }
 
+  // The half that tells one box from another, however they lie. It counts in chunks.
+  __device__ __forceinline__ uint32_t place() const { return fields_.reg32_[0]; }
+
+  __device__ __forceinline__ static Descriptor at(uint32_t place) {
+    Descriptor result(nullptr);
+    result.fields_.desc_ = result.bits() >> 32 << 32 | place;
+    return result;
+  }
+
   __device__ __forceinline__ Descriptor operator+(DescriptorOffset offset) const {
     Descriptor moved = *this;
     moved.fields_.reg32_[0] += offset.bits;

@@ -54,6 +54,28 @@ struct alignas(1024) Staging {
       values[2 * j] += pair.x, values[2 * j + 1] += pair.y;
     }
   }
+
+  // Waits for the warp's reads, which could otherwise still be queued when TMA next writes here.
+  __device__ __forceinline__ static void release() {
+    cute::tma_store_fence();
+    __syncwarp();
+  }
+
+  // Stores a box whose 16-bit values 2i and 2i + 1 are `pair(i)`. The warp has kStagings of these,
+  // which it must use in turn.
+  template <int kStagings, class F>
+  __device__ __forceinline__ void send(const CUtensorMap& map, Corner to, F pair) {
+    cute::tma_store_wait<kStagings - 1>();
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      cute::SM90_U32x4_STSM_N::copy(pair(4 * i), pair(4 * i + 1), pair(4 * i + 2), pair(4 * i + 3),
+                                    sixteen(i));
+    }
+    cute::tma_store_fence();
+    __syncwarp();
+    if (threadIdx.x % kWarp == 0) tma_store(map, this, to);
+  }
 };
 
 // One consumer's biases for its tile. They must start as zeros.
@@ -61,6 +83,39 @@ struct Biases {
   float2 pair[kWarpgroup];
 
   __device__ __forceinline__ void clear() { pair[threadIdx.x % kWarpgroup] = {}; }
+};
+
+// A thread's part in filling those: two columns, which it loads before the main loop.
+template <class T>
+class BiasPair {
+ public:
+  __device__ __forceinline__ void request(const Epilogue& out, int side, int entry, int column) {
+    if (is_float(out)) {
+      bits_ = *reinterpret_cast<const float2*>(out.bias[side].at<float>(entry, 0, column));
+    } else {
+      bits_.x = *reinterpret_cast<const float*>(out.bias[side].at<T>(entry, 0, column));
+    }
+  }
+
+  __device__ __forceinline__ void publish(const Epilogue& out, float2* biases, int consumer) const {
+    sync_consumer(consumer);  // the last tile's have been read
+    biases[threadIdx.x % kWarpgroup] = floats(out);
+    sync_consumer(consumer);
+  }
+
+ private:
+  __device__ __forceinline__ static bool is_float(const Epilogue& out) {
+    return std::is_same_v<T, float> || out.float_bias;
+  }
+
+  __device__ __forceinline__ float2 floats(const Epilogue& out) const {
+    if constexpr (!std::is_same_v<T, float>) {
+      if (!is_float(out)) return Element<T>::unpack(bit_cast<uint32_t>(bits_.x));
+    }
+    return bits_;
+  }
+
+  float2 bits_ = {};  // to convert them early would be to wait for the load
 };
 
 // TMA moves the 16-bit results and residual. A float32 residual it only prefetches.
@@ -82,8 +137,8 @@ EpilogueMaps make_epilogue_maps(const Epilogue& out, int parts = 1) {
 }
 
 // A consumer has kBoxesDown rows of boxes, of kColumns. Those are a multiple of 64, or all there
-// are. A warp may have kStagings stores in flight. Only a tile that is never gated takes a
-// residual. Then that and the results must be of type T. kIsLinear promises that
+// are. A warp may have kStagings stores in flight. The results of a tile that is never gated
+// must be of type T, and its 16-bit residual passes through the staging. kIsLinear promises that
 // `out.is_linear()`, and that the sums include the residuals. Only then may `out` rescale.
 template <class T, int kColumns, int kStagings, int kBoxesDown = 1, bool kMayBeGated = true,
           bool kIsLinear = false>
@@ -111,25 +166,17 @@ class TileEpilogue {
     const unsigned warp = kMayBeGated ? threadIdx.x / kWarp : warp_index();
     tile_.row += box_row * kBox + warp % kWarpgroupWarps * kWarpRows;
     shift_ = part * int(out_.n);
-    if (!kMayBeGated && !kIsLinear && out_.residual_count) request_residual();
+    if (!kIsLinear && out_.residual_count) request_residual();
     const int column = 2 * (threadIdx.x % kWarpgroup),
               side = out_.gated() && column >= kColumns / 2;
     const int first = tile.column + column - side * kColumns / 2;
-    if (!has_bias() || column >= kColumns || first >= out_.n) return;
-    const Matrix& bias = out_.bias[side];
-    if (has_float_bias()) {
-      bias_ = *reinterpret_cast<const float2*>(bias.at<float>(tile.entry, 0, first));
-    } else {
-      bias_.x = *reinterpret_cast<const float*>(bias.at<T>(tile.entry, 0, first));
+    if (has_bias() && column < kColumns && first < out_.n) {
+      bias_.request(out_, side, tile.entry, first);
     }
   }
 
   __device__ __forceinline__ void finish(const Sums& sums) {
-    if (has_bias()) {
-      sync_consumer(consumer_);  // the last tile's have been read
-      biases_[threadIdx.x % kWarpgroup] = bias_pair();
-      sync_consumer(consumer_);
-    }
+    if (has_bias()) bias_.publish(out_, biases_, consumer_);
     if constexpr (kMayBeGated) {
       if (tile_.row < out_.m) finish_gated(sums);
     } else {
@@ -155,9 +202,7 @@ class TileEpilogue {
       tile.store(values, tile.maps_.z[side], tile.out_.z[side], column);
     }
     __device__ __forceinline__ void combine(Values& values) const {
-      if constexpr (!kMayBeGated) {
-        if (tile.out_.residual_count) tile.add_residual(values, box, column);
-      }
+      if (tile.out_.residual_count) tile.add_residual(values, box, column);
     }
     __device__ __forceinline__ void store(const Values& values) const {
       tile.store(values, tile.maps_.y, tile.out_.y, column);
@@ -165,6 +210,7 @@ class TileEpilogue {
   };
 
   struct GatedFragment : BoxFragment {
+    static constexpr bool kHasGate = true;
     const Sums& sums;
     int boxes;  // of each side
 
@@ -179,6 +225,7 @@ class TileEpilogue {
   };
 
   struct PlainFragment : BoxFragment {
+    static constexpr bool kHasGate = false;
     const Values& z;
 
     template <class F>
@@ -186,8 +233,6 @@ class TileEpilogue {
 #pragma unroll
       for (int i = 0; i < kBoxValues; ++i) f(i, z[i]);
     }
-    template <class F>
-    __device__ __forceinline__ void for_each_value(F) const {}
   };
 
   // Neither loop is unrolled: the code runs once for each tile, and would miss the instruction
@@ -240,15 +285,6 @@ class TileEpilogue {
   __device__ __forceinline__ int rows() const { return out_.m; }
   __device__ __forceinline__ int columns() const { return out_.n; }
   __device__ __forceinline__ bool has_bias() const { return out_.bias[0].data; }
-  __device__ __forceinline__ bool has_float_bias() const { return !kIsHalf || out_.float_bias; }
-
-  __device__ __forceinline__ float2 bias_pair() const {
-    if constexpr (kIsHalf) {
-      return has_float_bias() ? bias_ : Element<T>::unpack(bit_cast<uint32_t>(bias_.x));
-    } else {
-      return bias_;
-    }
-  }
 
   // Calls `f(i, sum + bias)` over a box in [kFirst, kLast). Registers need constant indices.
   template <int kFirst, int kLast, class F>
@@ -266,19 +302,19 @@ class TileEpilogue {
     }
   }
 
-  // All of this warp's goes to the L2 cache, and its first box to the staging.
+  // All of this warp's goes to the L2 cache, and any first box to the staging.
   __device__ __forceinline__ void request_residual() const {
     constexpr int kAcross = (kColumns + kLineElements<T> - 1) / kLineElements<T>;
     const int lane = threadIdx.x % kWarp;
-    if (lane < kBoxesDown * kAcross) {
+    if (lane < kBoxesDown * kAcross && !(kIsHalf && kMayBeGated && out_.float_result)) {
       tma_prefetch(maps_.residual, {shift_ + tile_.column + lane % kAcross * kLineElements<T>,
                                     tile_.row + lane / kAcross * kBox, tile_.entry});
     }
-    if constexpr (kIsHalf) stage_residual(tile_.row, tile_.column);
+    if constexpr (kIsHalf && !kMayBeGated) stage_residual(tile_.row, tile_.column);
   }
 
   __device__ __forceinline__ void stage_residual(int row, int column) const {
-    __syncwarp();  // the last box has been read
+    Staging::release();
     if (row >= rows() || threadIdx.x % kWarp != 0) return;
     residual_landed_->arrive_and_expect_tx(sizeof(Staging));
     tma_load(maps_.residual, *residual_landed_, &staging_[kStagings],
@@ -286,18 +322,25 @@ class TileEpilogue {
   }
 
   __device__ __forceinline__ void add_residual(Values& values, int box, int column) {
-    if constexpr (kIsHalf) {
+    if constexpr (kIsHalf && !kMayBeGated) {
       add_staged_residual(values, box, column);
     } else {
+      kIsHalf && !out_.float_result ? load_residual<T>(values, column)
+                                    : load_residual<float>(values, column);
+    }
+  }
+
+  template <class U>
+  __device__ __forceinline__ void load_residual(Values& values, int column) const {
 #pragma unroll
-      for (int h = 0; h < 2; ++h) {
-        float2 loaded[8] = {};  // apart from the sums, so that a row's loads are in flight together
-        for_each_pair(out_.residuals[0], column, h,
-                      [&](int j, const float2& pair) { loaded[j] = pair; });
+    for (int h = 0; h < 2; ++h) {
+      Pair<U> loaded[8] = {};  // apart from the sums, so that a row's loads are in flight together
+      for_each_pair<U>(out_.residuals[0], column, h,
+                       [&](int j, const Pair<U>& pair) { loaded[j] = pair; });
 #pragma unroll
-        for (int j = 0; j < 8; ++j) {
-          values[4 * j + 2 * h] += loaded[j].x, values[4 * j + 2 * h + 1] += loaded[j].y;
-        }
+      for (int j = 0; j < 8; ++j) {
+        const float2 pair = loaded[j].floats();
+        values[4 * j + 2 * h] += pair.x, values[4 * j + 2 * h + 1] += pair.y;
       }
     }
   }
@@ -333,20 +376,20 @@ class TileEpilogue {
                                                int column) const {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
-      for_each_pair(matrix, column, h, [&](int j, float2& to) {
-        to = {values[4 * j + 2 * h], values[4 * j + 2 * h + 1]};
+      for_each_pair<float>(matrix, column, h, [&](int j, Pair<float>& to) {
+        to = Pair<float>::of(values[4 * j + 2 * h], values[4 * j + 2 * h + 1]);
       });
     }
   }
 
-  // Calls `f(j, pair)` with the places of this thread's row h in a float32 matrix. Four lanes fill
-  // a sector, so floats need no staging.
-  template <class F>
+  // Calls `f(j, pair)` with the places of this thread's row h in a matrix of U. Four lanes fill
+  // a sector of floats, so those need no staging.
+  template <class U, class F>
   __device__ __forceinline__ void for_each_pair(const Matrix& matrix, int column, int h,
                                                 F f) const {
     const int lane = threadIdx.x % kWarp, row = tile_.row + lane / 4 + 8 * h;
-    float2* const pairs =
-        reinterpret_cast<float2*>(matrix.at<float>(tile_.entry, row, shift_ + column)) + lane % 4;
+    Pair<U>* const pairs =
+        reinterpret_cast<Pair<U>*>(matrix.at<U>(tile_.entry, row, shift_ + column)) + lane % 4;
 #pragma unroll
     for (int j = 0; j < 8; ++j) {
       if (row < rows() && 8 * j < columns() - column) f(j, pairs[4 * j]);
@@ -355,20 +398,9 @@ class TileEpilogue {
 
   __device__ __forceinline__ void store_halves(const Values& values, const CUtensorMap& map,
                                                int column) {
-    Staging& staging = staging_[stores_++ % kStagings];
-    cute::tma_store_wait<kStagings - 1>();
-    __syncwarp();
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float* const v = values + 8 * i;
-      cute::SM90_U32x4_STSM_N::copy(Element<T>::pack(v[0], v[1]), Element<T>::pack(v[2], v[3]),
-                                    Element<T>::pack(v[4], v[5]), Element<T>::pack(v[6], v[7]),
-                                    staging.sixteen(i));
-    }
-    cute::tma_store_fence();
-    __syncwarp();
-    if (threadIdx.x % kWarp == 0)
-      tma_store(map, &staging, {shift_ + column, tile_.row, tile_.entry});
+    staging_[stores_++ % kStagings].template send<kStagings>(
+        map, {shift_ + column, tile_.row, tile_.entry},
+        [&](int i) { return Element<T>::pack(values[2 * i], values[2 * i + 1]); });
   }
 
   const Epilogue& out_;
@@ -377,9 +409,9 @@ class TileEpilogue {
   float2* const biases_;  // zeros if there is no bias
   const int consumer_;
   LoadBarrier* const residual_landed_;
-  Position tile_;     // this warp's rows of it
-  int shift_;         // to its part of each row
-  float2 bias_ = {};  // two columns' bits. To convert them early would be to wait for the load.
+  Position tile_;  // this warp's rows of it
+  int shift_;      // to its part of each row
+  BiasPair<T> bias_;
   unsigned stores_ = 0, residual_phase_ = 0;
 };
 

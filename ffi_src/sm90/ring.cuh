@@ -9,10 +9,10 @@ namespace jaxkern::sm90 {
 // Apart from the stages, whose alignment would pad them.
 template <int kMostStages>
 struct RingBarriers {
-  LoadBarrier full[kMostStages];                     // this block's bytes have landed
-  cutlass::arch::ClusterBarrier empty[kMostStages];  // the whole cluster has read them
+  LoadBarrier full[kMostStages];                     // the bytes have landed
+  cutlass::arch::ClusterBarrier empty[kMostStages];  // the consumers have read them
 
-  // One thread calls this. `readers` counts the warps, over the whole cluster, that read a stage.
+  // One thread calls this. `readers` counts the warps that read a stage.
   // `writers` counts the threads that say when one has landed.
   __device__ __forceinline__ void init(int readers, int stages = kMostStages, int writers = 1) {
     for (int stage = 0; stage < stages; ++stage) {
@@ -28,7 +28,6 @@ template <class Stage, int kMostStages>
 struct Ring {
   Stage* stages;
   RingBarriers<kMostStages>& barriers;
-  const unsigned cluster = 1;  // the blocks that fill each other's stages
   const int count = kMostStages, stride = 1;
   int index = 0;
   unsigned phase = 0;
@@ -63,10 +62,10 @@ struct Ring {
     return index * stride * sizeof(Stage);
   }
 
-  // Tells each producer in the cluster that this warp has read the stage before the current one.
+  // Tells the producer that this warp has read the stage before the current one.
   __device__ __forceinline__ void release_previous() const {
     const unsigned lane = threadIdx.x % kWarp;
-    barriers.empty[(index ? index : count) - 1].arrive(lane, lane < cluster);
+    barriers.empty[(index ? index : count) - 1].arrive(/*block=*/lane, /*if=*/lane == 0);
   }
 };
 

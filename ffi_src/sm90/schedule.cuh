@@ -17,11 +17,11 @@ struct Position {
   int split, entry, row, column;
 };
 
-// Clusters take tiles in turn, down bands of rows, so that those at work together cover a
+// Blocks take tiles in turn, down bands of rows, so that those at work together cover a
 // near-square and find each other's operands in the L2 cache.
 class Schedule {
  public:
-  // A cluster's tile is `rows` by `columns`.
+  // A tile is `rows` by `columns`.
   Schedule(Problem problem, int rows, int columns) : rows_(rows), columns_(columns) {
     const int64_t down = ceil_div(problem.m, rows_), across = ceil_div(problem.n, columns_);
     const int64_t height = std::min<int64_t>(down, kBandRows / rows_);
@@ -37,12 +37,12 @@ class Schedule {
 
   JAXKERN_INLINE int count() const { return count_; }
 
-  __device__ __forceinline__ Position at(int index, int row_in_cluster) const {
+  __device__ __forceinline__ Position at(int index) const {
     const auto [split, in_split] = split_.divide(index);
     const auto [entry, in_entry] = entry_.divide(in_split);
     const auto [band, in_band] = band_.divide(in_entry);
     const auto [column, row] = height_[band >= full_bands_].divide(in_band);
-    return {int(split), int(entry), int(band * height_[0].value() + row) * rows_ + row_in_cluster,
+    return {int(split), int(entry), int(band * height_[0].value() + row) * rows_,
             int(column) * columns_};
   }
 

@@ -17,7 +17,8 @@ inline Epilogue into_partial_sums(Epilogue out, int splits, Workspace& workspace
     out.z[side] = {sums + side * out.n, pitch, out.m * pitch};
     out.bias[side] = {};
   }
-  out.y = {};
+  out.y = out.residuals[0] = {};
+  out.residual_count = 0;
   out.float_result = true;
   return out;
 }

@@ -65,13 +65,6 @@ __device__ __forceinline__ void tma_load(const CUtensorMap& map, LoadBarrier& la
                                from.column, from.line, from.entry);
 }
 
-// To the same place in each block of the cluster that has its bit in `blocks`.
-__device__ __forceinline__ void tma_multicast(const CUtensorMap& map, LoadBarrier& landed, void* to,
-                                              Corner from, uint16_t blocks) {
-  cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, reinterpret_cast<uint64_t*>(&landed), blocks,
-                                         kEvictNormally, to, from.column, from.line, from.entry);
-}
-
 // Into the L2 cache alone.
 __device__ __forceinline__ void tma_prefetch(const CUtensorMap& map, Corner from) {
   cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&map, from.column, from.line, from.entry);

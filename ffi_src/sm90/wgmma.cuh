@@ -26,6 +26,20 @@ __device__ __forceinline__ void wgmma(float (&sums)[kCount], Descriptor<kA> a, D
   }(std::make_integer_sequence<int, kCount>{});
 }
 
+// One slice in TF32, with `a` in registers. A thread has rows lane / 4 and 8 more of its warp's 16,
+// at step lane % 4 of the sum and then at 4 more.
+template <int kCount>
+__device__ __forceinline__ void wgmma_tf32(float (&sums)[kCount], const uint2 (&a)[2],
+                                           Descriptor<Major::K> b, bool keep) {
+  using namespace cute::SM90::GMMA;
+  using Shape = cute::Shape<cute::Int<kBox>, cute::Int<2 * kCount>, cute::Int<kBox>>;
+  using Instruction = decltype(rs_op_selector<cute::tfloat32_t, cute::tfloat32_t, float, Shape>());
+  [&]<int... kIndices>(std::integer_sequence<int, kIndices...>) {
+    Instruction::fma(a[0].x, a[0].y, a[1].x, a[1].y, b.bits(), sums[kIndices]...,
+                     keep ? ScaleOut::One : ScaleOut::Zero);
+  }(std::make_integer_sequence<int, kCount>{});
+}
+
 // Keeps the compiler from moving uses of these registers across a wait for wgmma.
 template <int kCount>
 __device__ __forceinline__ void fence(float (&sums)[kCount]) {

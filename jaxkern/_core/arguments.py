@@ -57,6 +57,16 @@ def as_count(name: str, value: Any) -> int:
     return int(value)
 
 
+def as_number(name: str, value: Any) -> float:
+    """A real constant that is not NaN."""
+    is_constant = not isinstance(value, jax.core.Tracer | bool) and np.ndim(value) == 0
+    if not is_constant or np.asarray(value).dtype.kind not in "iufV":
+        raise TypeError(f"{name} must be a constant real number, got {value!r}")
+    if np.isnan(number := float(value)):
+        raise ValueError(f"{name} must not be NaN")
+    return number
+
+
 def as_axis(name: str, axis: Any, rank: int) -> int:
     """The axis counted from the end, where `vmap`'s new leading axes leave it unchanged."""
     try:

@@ -13,6 +13,11 @@ from jaxkern._core.partitioning import is_partitioned
 from jaxkern._core.primitive import Formula, Operation, Results
 
 
+def off_cpu(platform: str, *_: Any, **__: Any) -> bool:
+    """`pays`, for a kernel that only moves data. On a CPU, XLA's own loops do that as fast."""
+    return platform != "cpu"
+
+
 class Kernel(Operation):
     """Apart from any weights, its operands and results have one rank. Axes in its parameters count
     from the end.
@@ -23,6 +28,8 @@ class Kernel(Operation):
         shared: The operands that the kernel broadcasts along leading axes of size 1. `vmap` does
             not copy these.
         weights: Takes the parameters, and says which arrays belong to all rows at once.
+        pays: Takes the platform, then what `plan` takes. Where it is false, `implementation=None`
+            runs the formula, which must then be as exact.
     """
 
     def __init__(
@@ -34,10 +41,11 @@ class Kernel(Operation):
         plan: Callable[..., CustomCall],
         shared: Collection[int] = (),
         weights: Callable[..., Weights] = lambda **_: Weights(),
+        pays: Callable[..., bool] = lambda *_, **__: True,
         version: int = 1,
     ) -> None:
         super().__init__(name, formula=formula, results=results, version=version)
-        self.plan, self.shared, self.weights = plan, shared, weights
+        self.plan, self.shared, self.weights, self.pays = plan, shared, weights, pays
 
     def batch(
         self, vmap: Any, operands: Sequence[Array], dims: Sequence[int | None], /, **params: Any
@@ -61,9 +69,10 @@ class Kernel(Operation):
     def lower(
         self, platform: str, ctx: mlir.LoweringRuleContext, operands: Sequence[Any], **params: Any
     ) -> Any:
-        call = self.plan(
-            *ctx.avals_in, **{k: v for k, v in params.items() if k != "implementation"}
-        )
+        options = {k: v for k, v in params.items() if k != "implementation"}
+        if params["implementation"] is None and not self.pays(platform, *ctx.avals_in, **options):
+            raise Uncovered("that is faster than XLA's")
+        call = self.plan(*ctx.avals_in, **options)
         if not is_partitioned(ctx):
             return emit(ctx, self.target, call, operands)
         weights = self.weights(**params)

@@ -62,7 +62,8 @@ class Case:
         copy_dtype: That of the jitted `-x` whose rate gives the floor. float32 is the fastest.
         audio_seconds: What a whole model generates. Such a case is timed by the wall clock.
         baseline: What XLA is timed on, if it has a faster form than the op's own formula.
-        implementation: Ours, on a GPU.
+        implementation: Ours. A CPU runs None instead unless it `has_cpu_kernel`.
+        gain: What the default buys in this row, which excuses it for being slower.
         tolerance: For the difference from the formula's result, if it is more than a last rounding.
     """
 
@@ -76,6 +77,8 @@ class Case:
     audio_seconds: float | None = None
     implementation: Implementation = "ffi"
     tolerance: float = 0
+    has_cpu_kernel: bool = True
+    gain: str | None = None
 
     @property
     def dtype(self) -> str:

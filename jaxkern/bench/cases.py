@@ -144,6 +144,7 @@ def _take(
         [x, indices],
         mode,
         indices.bytes + picks + (min(picks, x.bytes) if mode == "forward" else x.bytes),
+        gain=None if mode == "forward" else "sums that have the same bits on every call",
     )
 
 
@@ -250,6 +251,9 @@ SUITES = {
         partial(_last_token_table, (8, 512, 768)),
     ),
     "matmul": _products(products.bare, jnp.bfloat16, products.bare_table),
+    "matmul_bias": replace(
+        _products(products.biased, jnp.bfloat16, products.biased_table), quick=None
+    ),
     "matmul_sigmoid": _products(products.sigmoid, jnp.bfloat16, products.sigmoid_table),
     "linear_glu": _products(products.gated, jnp.bfloat16, products.gated_table),
     "matmul_shared": _products(products.shared, jnp.float32, products.shared_table),

@@ -1,6 +1,6 @@
 """Layers of real models, run with `implementation=None` to check the rule by which it chooses.
 
-The rule and the kernel's cost model were set on the even rows. The odd rows were held back.
+The rule was set on the even rows and on random shapes. The odd rows were held back.
 """
 
 from dataclasses import replace
@@ -57,6 +57,14 @@ LAYERS = {
     "GPT-2 up, decoding": biased((8, 768, 3072), F32, SERVE, "highest", "gelu_tanh"),
     "MNIST classifier hidden": biased((128, 784, 512), F32, SERVE, "highest", "relu"),
     "ViT-B/16 down": biased((1576, 3072, 768), F32, TRAIN, "highest"),
+    "CLIP ViT-L/14 up": biased((8224, 1024, 4096), BF16, SERVE, activation="quick_gelu"),
+    "Nemotron-4 4B up": biased((2048, 3072, 9216), BF16, SERVE, activation="squared_relu"),
+    "Whisper small down": biased((1500, 3072, 768), BF16, SERVE, residual=True),
+    "ViT-H/14 output": biased((32896, 1280, 1280), BF16, SERVE, residual=True),
+    "wav2vec2 large QKV": biased((749, 1024, 3072), BF16, SERVE),
+    "DINOv2 giant QKV": biased((10960, 1536, 4608), BF16, SERVE),
+    "Swin-L output": biased((25088, 384, 384), BF16, SERVE),
+    "DETR up": biased((6800, 256, 2048), BF16, SERVE, activation="relu"),
 }
 
 

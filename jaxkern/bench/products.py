@@ -1,6 +1,6 @@
 """The matrix products' cases. Shapes are (M, K, N).
 
-XLA is fastest on a product with an epilogue if it may round the product first, so it is timed so.
+The baseline of a product with an epilogue is what one would write in plain JAX.
 """
 
 from collections.abc import Iterator
@@ -35,6 +35,7 @@ def bare(shape: Shape, dtype: DTypeLike, mode: Mode, precision: str | None = Non
         [Input((m, k), dtype), Input((k, n), dtype, k**-0.5)],
         mode,
         tolerance=2e-3 if is_tf32 else 0,
+        has_cpu_kernel=False,
     )
 
 
@@ -44,21 +45,24 @@ def biased(
     mode: Mode,
     precision: str | None = None,
     activation: str | None = None,
+    residual: bool = False,
 ) -> Case:
-    def function(a: Array, b: Array, bias: Array, implementation: Any) -> Array:
+    def function(a: Array, b: Array, bias: Array, *rest: Array, implementation: Any) -> Array:
         options: dict[str, Any] = {"activation": activation, "precision": precision}
+        options["residual"] = rest[0] if residual else None
         return jaxkern.matmul(a, b, bias=bias, implementation=implementation, **options)
 
-    def baseline(a: Array, b: Array, bias: Array) -> Array:
+    def baseline(a: Array, b: Array, bias: Array, *rest: Array) -> Array:
         z = jnp.matmul(a, b, precision=precision) + bias
-        return JAX_ACTIVATIONS[activation](z.astype(jnp.float32)).astype(dtype) if activation else z
+        y = JAX_ACTIVATIONS[activation](z.astype(jnp.float32)).astype(dtype) if activation else z
+        return y + rest[0] if residual else y
 
     case = bare(shape, dtype, mode, precision)
     return replace(
         case,
-        label=f"{case.label}, bias" + (f", {activation}" if activation else ""),
+        label=", ".join(filter(None, [case.label, "bias", activation, "residual" * residual])),
         function=function,
-        inputs=[*case.inputs, Input(shape[2:], dtype)],
+        inputs=[*case.inputs, Input(shape[2:], dtype), *[Input(shape[::2], dtype)] * residual],
         baseline=baseline,
     )
 
@@ -77,7 +81,8 @@ def gated(shape: Shape, dtype: DTypeLike, mode: Mode, activation: str = "silu") 
 
 
 def shared(shape: Shape, dtype: DTypeLike, mode: Mode) -> Case:
-    return replace(bare(shape, dtype, mode, "highest"), function=jaxkern.matmul_shared)
+    gain = "a row's bits that do not depend on the other rows"
+    return replace(bare(shape, dtype, mode, "highest"), function=jaxkern.matmul_shared, gain=gain)
 
 
 def _cube(side: int) -> Shape:
@@ -90,6 +95,14 @@ def bare_table() -> Iterator[Case]:
         yield bare(shape, jnp.bfloat16, "forward")
     for precision, side in product((None, "highest"), (1024, 4096)):
         yield bare(_cube(side), jnp.float32, "forward", precision)
+
+
+def biased_table() -> Iterator[Case]:
+    """Each by the kernel, and by the formula."""
+    for shape, residual in product([(1500, 1280, 3840), (100352, 128, 384)], (False, True)):
+        case = biased(shape, jnp.bfloat16, "forward", residual=residual)
+        yield from (case, replace(case, implementation="xla"))
+    yield biased((4096, 3072, 768), jnp.float32, "forward", residual=True)
 
 
 def sigmoid_table() -> Iterator[Case]:

@@ -47,7 +47,7 @@ def run(cases: Sequence[tuple[str, Case]], advance: Callable[[], None]) -> Itera
 
     def compile_case(case: Case) -> tuple[Any, ...]:
         structs = case.structs()
-        implementation = case.implementation if on_gpu() else None  # a CPU has no product kernels
+        implementation = case.implementation if on_gpu() or case.has_cpu_kernel else None
         ours, xla = (case.program(i).lower(*structs) for i in (implementation, "xla"))
         compare = jax.jit(_relative_error).lower(ours.out_info, ours.out_info)
         programs = [lowered.compile() for lowered in (ours, xla, compare)]

@@ -29,15 +29,21 @@ def _with_finite_slope(f: Activation) -> Activation:
     return guarded
 
 
+def _quick_gelu(z: Array) -> Array:
+    return z * jax.nn.sigmoid(1.702 * z)
+
+
 JAX_ACTIVATIONS: dict[str, Activation] = {
     "sigmoid": jax.nn.sigmoid,
     "gelu_erf": partial(jax.nn.gelu, approximate=False),
     "gelu_tanh": partial(jax.nn.gelu, approximate=True),
     "silu": jax.nn.silu,
     "relu": jax.nn.relu,
+    "squared_relu": lambda z: jnp.square(jax.nn.relu(z)),
+    "quick_gelu": _quick_gelu,
 }
 ACTIVATIONS = {
-    name: f if name in ("sigmoid", "relu") else _with_finite_slope(f)
+    name: _with_finite_slope(f) if "gelu" in name or name == "silu" else f
     for name, f in JAX_ACTIVATIONS.items()
 }
 

@@ -16,7 +16,7 @@ from jaxkern._core.custom_call import CustomCall
 from jaxkern._core.derivatives import nonzero
 from jaxkern._core.dispatch import jitted, operand
 from jaxkern._core.dtypes import HALF_FLOATS, unless_kernel_float, unless_movable
-from jaxkern._core.kernel import Kernel
+from jaxkern._core.kernel import Kernel, off_cpu
 from jaxkern._core.primitive import Implementation
 from jaxkern._core.sharding import joint_spec, result_type
 
@@ -28,7 +28,7 @@ def add(x: ArrayLike, y: ArrayLike, *, implementation: Implementation = None) ->
     Args:
         x: An array of floats or integers.
         y: Another, which broadcasts with `x`.
-        implementation: "ffi" for the kernel, "xla" for plain JAX, None for the kernel if any.
+        implementation: "ffi" for the kernel, "xla" for plain JAX, None for the faster by a rule.
 
     >>> print(add(jnp.array([[10], [20]]), jnp.array([1, 2])))
     [[11 12]
@@ -75,6 +75,14 @@ def _plan(x: ShapedArray, y: ShapedArray) -> CustomCall:
     return CustomCall(may_reuse=[index for index, aval in enumerate((x, y)) if aval.shape == shape])
 
 
+def _pays(platform: str, x: ShapedArray, y: ShapedArray) -> bool:
+    """Broadcasting breaks the kernel's 16-byte accesses, unless each row is a multiple of that."""
+    if x.shape == y.shape:
+        return off_cpu(platform)
+    row = jnp.broadcast_shapes(x.shape, y.shape)[-1] * x.dtype.itemsize
+    return off_cpu(platform) and (not isinstance(row, int) or row % 16 == 0)
+
+
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
     (total,) = _add.bind(*primals, **params)
     _, present = nonzero(tangents)
@@ -97,6 +105,6 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, **_: Any) -> list[Any]
     ]
 
 
-_add = Kernel("add", formula=_formula, results=_results, plan=_plan, shared=(0, 1))
+_add = Kernel("add", formula=_formula, results=_results, plan=_plan, pays=_pays, shared=(0, 1))
 ad.primitive_jvps[_add] = _jvp
 ad.primitive_transposes[_add] = _transpose

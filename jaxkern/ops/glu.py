@@ -1,13 +1,14 @@
 """Gated units: a value times an activated gate."""
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 from jax.core import ShapedArray
 from jax.typing import ArrayLike
 
-from jaxkern._core.arguments import as_axis, as_flag, as_float
+from jaxkern._core.arguments import as_axis, as_flag, as_float, as_number
 from jaxkern._core.broadcasting import with_size
 from jaxkern._core.custom_call import CustomCall
 from jaxkern._core.derivatives import nonlinear
@@ -26,16 +27,23 @@ def glu(
     activation: str = "sigmoid",
     axis: int = -1,
     gate_first: bool = False,
+    limit: float | None = None,
+    value_offset: float = 0.0,
     implementation: Implementation = None,
 ) -> Array:
     """`value * activation(gate)`.
 
+    In full it is `(clip(value, -limit, limit) + value_offset) * activation(min(gate, limit))`.
+
     Args:
         x: The value and then the gate, as halves along `axis`. With `gate`, the value alone.
         gate: The gate, of `x`'s shape, if it is a separate array.
-        activation: "sigmoid", "gelu_erf", "gelu_tanh", "silu" or "relu".
+        activation: "sigmoid", "gelu_erf", "gelu_tanh", "quick_gelu", "silu", "relu" or
+            "squared_relu".
         axis: The axis that holds the two halves.
         gate_first: Whether the gate is the first half, as in fused `gate_up` weights.
+        limit: A positive constant, or None for no limit. At the limit the slope is 1, as in torch.
+        value_offset: A constant.
         implementation: "ffi" for the kernel, "xla" for plain JAX, None for the kernel if any.
 
     Returns:
@@ -67,6 +75,7 @@ def glu(
         activation=activation,
         axis=packed_axis,
         gate_first=gate_first,
+        clamp=Clamp.checked(limit, value_offset),
         implementation=implementation,
         uncovered=unless_kernel_float(dtype),
     )
@@ -123,12 +132,42 @@ def swiglu(
     )
 
 
-def _formula(*operands: Array, activation: str, axis: int | None, gate_first: bool) -> list[Array]:
+class Clamp(NamedTuple):
+    """What a gated unit does to its two sides first. The default is nothing."""
+
+    limit: float | None = None
+    value_offset: float = 0.0
+
+    @classmethod
+    def checked(cls, limit: Any, value_offset: Any) -> "Clamp":
+        limit = None if limit is None else as_number("limit", limit)
+        if limit is not None and limit <= 0:
+            raise ValueError(f"limit must be positive, or None for no limit; got {limit}")
+        if math.isinf(value_offset := as_number("value_offset", value_offset)):
+            raise ValueError(f"value_offset must be finite, got {value_offset}")
+        return cls(limit, value_offset)
+
+    @property
+    def attributes(self) -> dict[str, float]:
+        return {name: value for name, value in self._asdict().items() if value}
+
+    def apply(self, value: Array, gate: Array) -> tuple[Array, Array]:
+        if (limit := self.limit) is not None:  # `jnp.clip` would have a slope of 1/2 at the limit
+            value = jnp.where(value > limit, limit, jnp.where(value < -limit, -limit, value))
+            gate = jnp.where(gate > limit, limit, gate)
+        return value + self.value_offset if self.value_offset else value, gate
+
+
+NO_CLAMP = Clamp()
+
+
+def _formula(
+    *operands: Array, activation: str, axis: int | None, gate_first: bool, clamp: Clamp
+) -> list[Array]:
     dtype = operands[0].dtype
     halves = operands if axis is None else jnp.split(operands[0], 2, axis)
-    value, gate = (
-        half.astype(arithmetic_dtype(dtype)) for half in halves[:: -1 if gate_first else 1]
-    )
+    sides = halves[:: -1 if gate_first else 1]
+    value, gate = clamp.apply(*(half.astype(arithmetic_dtype(dtype)) for half in sides))
     return [(value * ACTIVATIONS[activation](gate)).astype(dtype)]
 
 
@@ -138,9 +177,12 @@ def _results(*operands: ShapedArray, axis: int | None, **_: Any) -> list[ShapedA
     return [result_type(operands, shape, x.dtype, joint_spec(operands))]
 
 
-def _plan(*_: ShapedArray, activation: str, axis: int | None, gate_first: bool) -> CustomCall:
+def _plan(
+    *_: ShapedArray, activation: str, axis: int | None, gate_first: bool, clamp: Clamp
+) -> CustomCall:
     halves = {} if axis is None else {"axis": axis, "gate_first": gate_first}
-    return CustomCall({"activation": activation, "packed": axis is not None, **halves}, axis)
+    unit = {"activation": activation, **clamp.attributes}
+    return CustomCall({**unit, "packed": axis is not None, **halves}, axis)
 
 
 _glu = nonlinear("glu", formula=_formula, results=_results, plan=_plan)

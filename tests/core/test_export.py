@@ -83,19 +83,20 @@ def test_without_the_checks_jax_refuses():
         export.export(jax.jit(jaxkern.geglu))(np.ones(8, np.float32))
 
 
-def store(platform, version):
-    """Adds a stored export, as each new version of the targets must. Never replace one."""
+def store(platform, version, names):
+    """Adds a stored export of those rows, as each new target or attribute must. Replace none."""
+    chosen = [row for row in ROWS if row.name in names]
 
     def f(operands):
         return {
-            r.name: every_pass(r, r.implementation_on(platform))(*operands[r.name]) for r in ROWS
+            r.name: every_pass(r, r.implementation_on(platform))(*operands[r.name]) for r in chosen
         }
 
     exporter = export.export(
         jax.jit(f), platforms=[platform], disabled_checks=jaxkern.export_checks()
     )
     jax.config.update("jax_traceback_in_locations_limit", 0)  # keeps source paths out of it
-    exported = exporter({row.name: stored_arrays(row) for row in ROWS})
+    exported = exporter({row.name: stored_arrays(row) for row in chosen})
     with (STORED / f"{platform}_v{version}.bin").open("xb") as file:
         file.write(exported.serialize())
 

@@ -56,6 +56,8 @@ def from_mlir(operation):
             return attribute.value
         if isinstance(attribute, ir.IntegerAttr):
             return np.int64(attribute.value)
+        if isinstance(attribute, ir.FloatAttr):
+            return np.float32(attribute.value)
         return np.array(list(attribute), np.int64 if "i64" in str(attribute) else np.float32)
 
     kernel = operation.attributes["call_target_name"].value[len("jaxkern_") : -len("_v1")]
@@ -163,7 +165,9 @@ def test_a_buffer_of_another_shape(call, reshape):
 
 def test_an_attribute_that_is_missing_or_of_another_type(call):
     for name in call.attributes:
-        has_default = "conv1d" in call.kernel and name == "has_lengths"
+        has_default = ("conv1d" in call.kernel and name == "has_lengths") or (
+            "matmul" in call.kernel and name == "residual"
+        )
         for value in (None, np.float32(0.5))[has_default:]:
             assert name in call.with_attribute(name, value).error()
 

@@ -5,9 +5,10 @@ The batch axis is also covered, with its route, in test_transforms.py.
 
 import math
 import re
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,10 @@ from jax.sharding import AxisType
 
 import jaxkern
 from jaxkern._core.library import Library
+from jaxkern.ops.add import _add
+from jaxkern.ops.gather.primitives import gather_p, scatter_add_p
 from jaxkern.ops.matmul import primitive as products
+from jaxkern.ops.stack.primitives import stack_p, unstack_p
 from op_table import Operand, stacking, taking
 from support import assert_close, kernels_in, lower_for, needs_cuda_build, run_function
 
@@ -64,6 +68,7 @@ snake, first = jaxkern.anti_alias_snake, partial(jaxkern.anti_alias_snake, chann
 gather, take = partial(jaxkern.gather, axis=1), partial(jaxkern.take_along_axis, axis=1)
 last_token, two_arrays = taking("lengths", op=jaxkern.last_token), taking("gate", op=jaxkern.geglu)
 sigmoid = taking("bias", op=jaxkern.matmul_sigmoid, precision="highest")
+residual = taking("residual", op=jaxkern.matmul, precision="highest")
 linear_glu = partial(jaxkern.linear_glu, activation="silu", precision="highest")
 gated, two_weights = taking("bias", op=linear_glu), taking("w_gate", op=linear_glu)
 
@@ -92,10 +97,13 @@ LAYOUTS = {
     "gather table": Layout(gather, ["4x 8y 4", "4x 6 4i"]),
     "take columns": Layout(take, ["4x 8 4y", "4x 6 1i"], "4x 6 4y"),
     "take from a shared table": Layout(take, ["1 8 4y", "4x 6 1i"], "4x 6 4y"),
+    "take embeddings": Layout(partial(jaxkern.take, axis=0), ["8 4y", "4x 6i"], "4x 6 4y"),
     "last token columns": Layout(last_token, ["4x 8 4y", "4xi"], "4x 4y"),
     "last token sequence": Layout(last_token, ["4x 8y 4", "4xi"]),
     "matmul data parallel": Layout(sigmoid, ["4x 4y 8", "8 4", "4"], "4x 4y 4"),
     "matmul column parallel": Layout(sigmoid, ["4x 8", "8 4y", "4y"], "4x 4y"),
+    "matmul residual": Layout(residual, ["4x 8", "8 4y", "4x 4y"], "4x 4y"),
+    "matmul residual row parallel": Layout(row_parallel(residual), ["4x 8y", "8y 4", "4x 4"]),
     "matmul row parallel": Layout(row_parallel(sigmoid), ["4x 8y", "8y 4", "4"]),
     "matmul sharded weights": Layout(sigmoid, ["4x 8", "8x 4", "4"]),
     "matmul_shared column parallel": Layout(jaxkern.matmul_shared, ["4x 8", "8 4y"], "4x 4y"),
@@ -112,6 +120,24 @@ SETTINGS = [
     if kind != "manual" or layout.result
 ]
 INDEPENDENT = [(name, kind) for name, kind in SETTINGS if kind != "auto" and LAYOUTS[name].result]
+
+
+FAVOURED = jax.make_user_context(False)  # so that JAX's caches tell the two kinds of program apart
+MOVING = [name for name in LAYOUTS if name.startswith(("add", "stack", "gather", "take", "last"))]
+
+
+@contextmanager
+def kernels_pay():
+    """None then takes a kernel whatever the sizes and the device, unless the sharding forbids."""
+    with ExitStack() as stack:
+        for owner, rule in [
+            (products, "kernel_pays"),
+            (Library, "runs_sm90"),
+            *((kernel, "pays") for kernel in (_add, stack_p, unstack_p, gather_p, scatter_add_p)),
+        ]:
+            stack.enter_context(mock.patch.object(owner, rule, lambda *_, **__: True))
+        with FAVOURED(True):
+            yield
 
 
 def make_mesh(kind, devices):
@@ -163,13 +189,17 @@ def test_on_four_cpus(rng, name, kind):
         assert_close(check_gathers(layout, kind, placed)(*placed), expected)
 
 
+@pytest.mark.parametrize(("name", "kind"), [each for each in SETTINGS if each[0] in MOVING])
+def test_on_four_cpus_by_the_kernels_that_a_gpu_would_take(rng, name, kind):
+    with kernels_pay():
+        test_on_four_cpus(rng, name, kind)
+
+
 @needs_cuda_build
 @pytest.mark.parametrize(("name", "kind"), INDEPENDENT)
-def test_independent_shards_get_kernels_on_cuda(monkeypatch, rng, name, kind):
-    monkeypatch.setattr(products, "kernel_pays", lambda *_: True)
-    monkeypatch.setattr(Library, "runs_sm90", lambda *_: True)
+def test_independent_shards_get_kernels_on_cuda(rng, name, kind):
     layout = LAYOUTS[name]
-    with on_four_cpus(layout, kind, layout.sample(rng)) as placed:
+    with kernels_pay(), on_four_cpus(layout, kind, layout.sample(rng)) as placed:
         lowered = lower_for("cuda", program(layout, kind, None), *placed)
     assert kernels_in(lowered)
 
@@ -199,7 +229,6 @@ def test_the_count_of_gathered_elements():
 
 def compile_for_mock_gpus(kind):
     """Runs in a new process, which sees one GPU as four."""
-    products.kernel_pays = Library.runs_sm90 = lambda *_: True
     mesh = make_mesh(kind, jax.devices())
     for name in [name for name, its_kind in SETTINGS if its_kind == kind]:
         layout = LAYOUTS[name]
@@ -208,7 +237,7 @@ def compile_for_mock_gpus(kind):
             for x, spec in zip(layout.sample(np.random.default_rng(0)), layout.specs, strict=True)
         ]
         print(name, flush=True)
-        with jax.set_mesh(mesh):
+        with kernels_pay(), jax.set_mesh(mesh):
             compiled = check_gathers(layout, kind, types)
         assert kernels_in(compiled) or (name, kind) not in INDEPENDENT
 

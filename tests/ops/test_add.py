@@ -19,6 +19,8 @@ from support import (
     derivatives,
     implementations,
     kernels_in,
+    lower_for,
+    needs_cuda_build,
     normal,
     random_array,
 )
@@ -107,9 +109,27 @@ def test_vmap_does_not_copy_a_shared_operand():
 
 def test_broadcasting_that_alternates_too_often_runs_the_formula(rng):
     x, y = normal(rng, (2, 1) * 5), normal(rng, (1, 2) * 5)
-    assert not kernels_in(jax.jit(add).lower(x, y))
+    with pytest.raises(NotImplementedError, match="alternates"):
+        kernel(x, y)
     assert_same_bits(add(x, y), x + y)
     assert_same_bits(kernel(x[0, 0], y[0, 0]), x[0, 0] + y[0, 0])
+
+
+@needs_cuda_build
+@pytest.mark.parametrize(
+    ("platform", "shapes", "pays"),
+    [
+        ("cuda", [(9, 1365)] * 2, True),
+        ("cuda", [(9, 1368), (1368,)], True),
+        ("cuda", [(9, 1365), (1365,)], False),
+        ("cuda", [(2, 1) * 4 + (2, 8), (1, 2) * 4 + (1, 8)], False),
+        ("cpu", [(9, 1368)] * 2, False),
+    ],
+    ids=str,
+)
+def test_none_takes_the_kernel_where_it_is_not_slower(platform, shapes, pays):
+    arrays = [np.ones(shape, jnp.bfloat16) for shape in shapes]
+    assert bool(kernels_in(lower_for(platform, add, *arrays))) == pays
 
 
 def test_empty_input():

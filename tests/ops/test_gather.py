@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import torch_reference as reference
-from jaxkern import gather, last_token, take_along_axis
+from jaxkern import gather, last_token, take, take_along_axis
 from support import (
     FLOATS,
     INTEGERS,
@@ -18,6 +18,8 @@ from support import (
     derivatives,
     implementations,
     kernels_in,
+    lower_for,
+    needs_cuda_build,
     normal,
     random_array,
 )
@@ -229,6 +231,9 @@ def test_vmap_does_not_copy_the_table():
         (gather, {"indices": np.ones(2, int)}, ValueError, r"rank of x \(2, 3\), got shape \(2,\)"),
         (gather, {"indices": np.ones((3, 1), int)}, ValueError, "may exceed x"),
         (take_along_axis, {"indices": np.ones((3, 1), int)}, ValueError, "must broadcast with x"),
+        (take, {"axis": 2}, ValueError, "axis=2 is out of range"),
+        (take, {"mode": "wrap"}, ValueError, "mode must be one of"),
+        (take, {"indices": [0.5]}, TypeError, "indices must have an integer dtype"),
         (gather, {"axis": 2}, ValueError, "axis=2 is out of range"),
         (gather, {"mode": "wrap"}, ValueError, "mode must be one of 'fill', 'clip'"),
         (gather, {"fill_value": np.nan}, ValueError, "not a value of x's dtype int8"),
@@ -278,11 +283,62 @@ def test_last_token_packed(implementation, lengths, expected):
     )
 
 
-def test_last_token_runs_the_gather_kernel():
-    lowered = jax.jit(lambda x, mask: last_token(x, mask=mask)).lower(
-        np.ones((2, 3, 4)), np.ones((2, 3), bool)
+@needs_cuda_build
+@pytest.mark.parametrize(
+    ("platform", "at", "dtype", "kernels"),
+    [
+        ("cuda", (2, 5, 1), "float32", {"gather", "scatter_add"}),
+        ("cuda", (2, 1, 1), "float32", set()),
+        ("cuda", (2, 1, 1), "bfloat16", {"scatter_add"}),
+        ("cpu", (2, 5, 1), "float32", set()),
+        ("cpu", (2, 5, 4), "float32", {"scatter_add"}),
+    ],
+)
+def test_none_takes_the_kernels_where_they_gain(platform, at, dtype, kernels):
+    def f(x, indices):
+        y, pull = jax.vjp(lambda x: take_along_axis(x, indices, 1), x)
+        return pull(y)
+
+    assert (
+        kernels_in(lower_for(platform, f, np.ones((2, 3, 4), dtype), np.ones(at, int))) == kernels
     )
-    assert kernels_in(lowered) == {"gather"}
+
+
+@needs_cuda_build
+@pytest.mark.parametrize("packed", [False, True])
+def test_last_token_is_left_to_xla_which_fuses_its_index(packed):
+    def f(x, lengths, implementation=None):
+        return last_token(x, lengths=lengths, packed=packed, implementation=implementation)
+
+    arrays = np.ones((2, 3, 4)), np.ones(2, int)
+    assert not kernels_in(lower_for("cuda", f, *arrays))
+    assert kernels_in(lower_for("cuda", partial(f, implementation="ffi"), *arrays)) == {"gather"}
+
+
+@implementations
+@pytest.mark.parametrize("mode", ["fill", "clip"])
+@pytest.mark.parametrize("axis", [None, 0, 1, -1])
+@pytest.mark.parametrize("at", [(), (7,), (2, 1, 3), (0, 2)], ids=str)
+def test_take_is_jnp_s(rng, implementation, mode, axis, at):
+    x, indices = normal(rng, (4, 5, 3)), rng.integers(-7, 7, at, np.int32)
+    ours, theirs = (
+        partial(f, indices=indices, axis=axis, mode=mode, fill_value=-1)
+        for f in (partial(take, implementation=implementation), jnp.take)
+    )
+    directions = [normal(rng, x.shape)], normal(rng, jax.eval_shape(theirs, x).shape)
+    assert_close(*(derivatives(f, [x], *directions) for f in (ours, theirs)), 1e-6)
+
+
+@pytest.mark.parametrize("implementation", [None, "ffi", "xla"])
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_embeddings_match_torch(rng, implementation, dtype):
+    table, tokens = normal(rng, (50, 37), dtype), np.minimum(rng.zipf(1.5, (3, 1001)), 49)
+    directions = [normal(rng, table.shape, dtype)], normal(rng, (3, 1001, 37), dtype)
+    ours = partial(take, indices=tokens, axis=0, implementation=implementation)
+    theirs = partial(torch.nn.functional.embedding, torch.from_numpy(tokens))
+    assert_close(
+        derivatives(ours, [table], *directions), reference.derivatives(theirs, [table], *directions)
+    )
 
 
 @pytest.mark.parametrize(

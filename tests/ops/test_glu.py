@@ -68,6 +68,23 @@ def test_axes_and_misaligned_halves(rng, shape, axis, gate_first):
     )
 
 
+@implementations
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(("limit", "offset"), [(7.0, 1.0), (2, 0), (None, -0.25), (np.inf, 1)])
+def test_gpt_oss_s_clamped_unit(rng, implementation, dtype, limit, offset):
+    x = normal(rng, (5, 2 * 171), dtype, 5)
+    x[0] = np.resize([7, -7, 2, -2, 7], x.shape[1])  # where torch's slope is still 1
+    options = {"activation": "quick_gelu", "limit": limit, "value_offset": offset}
+    check(rng, [x], implementation, gate_first=True, **options)
+
+
+@implementations
+def test_a_limit_keeps_a_nan_and_tames_an_infinity(implementation):
+    value, gate = np.float32([[np.nan, 1, np.inf, -np.inf], [1, np.nan, np.inf, 1]])
+    y = glu(value, gate=gate, activation="relu", limit=2, implementation=implementation)
+    np.testing.assert_array_equal(y, [np.nan, np.nan, 4, -2])
+
+
 def assert_within_a_millionth(actual, expected, value):
     scale = np.maximum(1, np.maximum(abs(value), abs(expected)))
     assert (abs(wide(actual) - expected) <= 1e-6 * scale).all()
@@ -154,6 +171,12 @@ def test_empty_input(implementation, shape):
         ({"x": 1.0}, ValueError, "axis=-1 is out of range"),
         ({"activation": "gelu"}, ValueError, "'gelu_erf'.*'gelu_tanh'"),
         ({"activation": jax.nn.silu}, ValueError, "activation must be one of"),
+        ({"limit": 0}, ValueError, "limit must be positive"),
+        ({"limit": np.nan}, ValueError, "limit must not be NaN"),
+        ({"limit": "7"}, TypeError, "limit must be a constant real number"),
+        ({"limit": True}, TypeError, "limit must be a constant real number"),
+        ({"value_offset": np.ones(2)}, TypeError, "value_offset must be a constant real"),
+        ({"value_offset": np.inf}, ValueError, "value_offset must be finite"),
         ({"gate": np.ones(4)}, ValueError, r"gate must have x's shape \(2, 4\), got \(4,\)"),
         ({"gate": np.ones((2, 4)), "gate_first": True}, ValueError, "cannot be used with gate="),
     ],
@@ -168,16 +191,18 @@ def test_bad_arguments(options, error, message):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_derivatives_are_finite_wherever_the_value_is(implementation, activation, dtype):
     gate = jnp.array([-3e38, -1e20, -1e13, -2e3, 2e3, 1e13, 1e20, 1e38], dtype)
+    if is_squared := activation == "squared_relu":  # whose value overflows sooner
+        gate = gate[:-2]
 
     def f(gate):
         value = jnp.full_like(gate, 2)
         return glu(value, gate=gate, activation=activation, implementation=implementation)
 
-    slope = (gate > 0) * (0 if activation == "sigmoid" else 2.0)
+    slope = (gate > 0) * (4 * gate.clip(0) if is_squared else 2.0 * (activation != "sigmoid"))
     _, tangent, (gradient,) = derivatives(f, [gate], [jnp.ones_like(gate)], jnp.ones_like(gate))
     np.testing.assert_array_equal([tangent, gradient], [slope, slope])
     curvature = jax.grad(lambda gate: jax.grad(lambda g: f(g).sum())(gate).sum())(gate)
-    np.testing.assert_array_equal(curvature, 0)
+    np.testing.assert_array_equal(curvature, 4 * (gate > 0) * is_squared)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -20,6 +20,8 @@ from support import (
     derivatives,
     implementations,
     kernels_in,
+    lower_for,
+    needs_cuda_build,
     normal,
     random_array,
 )
@@ -155,6 +157,12 @@ def test_the_transpose_is_one_kernel():
     lowered = jax.jit(jax.linear_transpose(kernel, arrays)).lower(np.ones((5, 4, 8), np.float32))
     assert kernels_in(lowered) == {"unstack"}
     assert lowered.as_text().count("custom_call") == 1
+
+
+@needs_cuda_build
+def test_none_takes_the_kernel_on_a_gpu_alone():
+    arrays = [np.ones(8)] * 2
+    assert [kernels_in(lower_for(p, stack, arrays)) for p in ("cuda", "cpu")] == [{"stack"}, set()]
 
 
 def test_empty_arrays():

@@ -56,6 +56,14 @@ struct Silu {
   }
 };
 
+// x sigmoid(1.702 x), as CLIP approximates GELU.
+struct QuickGelu {
+  JAXKERN_INLINE Activated operator()(float x) const {
+    const auto [s, slope] = logistic2(kLog2E * 1.702f * x);
+    return {x * s, s + x * slope * 1.702f};
+  }
+};
+
 // x (1 + tanh z) / 2, which is x sigmoid(2z), for z = sqrt(2 / pi) (x + 0.044715 x³).
 struct GeluTanh {
   JAXKERN_INLINE Activated operator()(float x) const {
@@ -85,7 +93,23 @@ struct Relu {
   }
 };
 
-enum class Activation { kNone, kSigmoid, kGeluErf, kGeluTanh, kSilu, kRelu };
+struct SquaredRelu {
+  JAXKERN_INLINE Activated operator()(float x) const {
+    const float positive = x < 0 ? 0 : x;
+    return {positive * positive, 2 * positive};
+  }
+};
+
+enum class Activation {
+  kNone,
+  kSigmoid,
+  kGeluErf,
+  kGeluTanh,
+  kSilu,
+  kRelu,
+  kSquaredRelu,
+  kQuickGelu
+};
 
 inline Activation parse_activation(std::string_view name) {
   if (name == "sigmoid") return Activation::kSigmoid;
@@ -93,6 +117,8 @@ inline Activation parse_activation(std::string_view name) {
   if (name == "gelu_tanh") return Activation::kGeluTanh;
   if (name == "silu") return Activation::kSilu;
   if (name == "relu") return Activation::kRelu;
+  if (name == "squared_relu") return Activation::kSquaredRelu;
+  if (name == "quick_gelu") return Activation::kQuickGelu;
   reject("unknown activation '", name, "'");
 }
 
@@ -107,6 +133,8 @@ JAXKERN_INLINE void dispatch_activation(Activation activation, F&& f) {
     case Activation::kGeluTanh: return f(GeluTanh{});
     case Activation::kSilu: return f(Silu{});
     case Activation::kRelu: return f(Relu{});
+    case Activation::kSquaredRelu: return f(SquaredRelu{});
+    case Activation::kQuickGelu: return f(QuickGelu{});
   }
 }
 

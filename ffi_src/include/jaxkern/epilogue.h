@@ -3,6 +3,8 @@
 // values lie.
 #pragma once
 
+#include <type_traits>
+
 #include "jaxkern/matrix.h"
 #include "jaxkern/nonlinearity.h"
 #include "jaxkern/vector.h"
@@ -39,7 +41,7 @@ struct Epilogue {
   // Finishes a thread's kCount elements of y. `Fragment` has:
   //
   //   for_each(side, f)    calls f(i, z) for each element of that side
-  //   for_each_value(f)    the same for side 0 of a gated unit
+  //   kHasGate             if it may, with `for_each_value(f)`, the same for side 0 of a gated unit
   //   save(side, values)   writes z
   //   combine(values)      adds the residuals, and applies the scale and the lengths
   //   store(values)        writes y
@@ -54,12 +56,21 @@ struct Epilogue {
       if (z[0].data) fragment.save(side, values);
     }
     if (!y.data) return;
+    const bool adjusts = std::decay_t<Fragment>::kHasGate && nonlinearity.adjusts();
+    if (adjusts) {
+      JAXKERN_UNROLL
+      for (float& x : values) x = nonlinearity.gate(x);
+    }
     dispatch_activation(nonlinearity.activation, [&](auto f) {
       JAXKERN_UNROLL
-      for (float& x : values) x = nonlinearity.activate(f, x).value;
+      for (float& x : values) x = f(x).value;
     });
-    if (gated()) {
-      fragment.for_each_value([&](int i, float x) { values[i] *= nonlinearity.value(x).value; });
+    if constexpr (std::decay_t<Fragment>::kHasGate) {
+      if (adjusts) {
+        fragment.for_each_value([&](int i, float x) { values[i] *= nonlinearity.value(x).value; });
+      } else if (gated()) {
+        fragment.for_each_value([&](int i, float x) { values[i] *= x; });
+      }
     }
     fragment.combine(values);
     fragment.store(values);
@@ -73,6 +84,7 @@ template <class T, bool kCombinesAll = false>
 class FourColumns {
  public:
   using Floats = Vector<float, 4>;
+  static constexpr bool kHasGate = true;
 
   // `gate` is the sums of side 1, if there is one.
   JAXKERN_INLINE static void finish(const Epilogue& epilogue, int64_t entry, int64_t row,

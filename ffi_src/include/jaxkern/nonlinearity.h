@@ -1,7 +1,8 @@
 // The arithmetic of every epilogue and gated unit, with its derivatives:
 //
 //   plain  y = activation(z[0])
-//   gated  y = z[0] * activation(z[1]), where z[0] is the value and z[1] the gate
+//   gated  y = (clip(z[0], -limit, limit) + value_offset) * activation(min(z[1], limit)),
+//          where z[0] is the value and z[1] the gate
 #pragma once
 
 #include <array>
@@ -26,26 +27,30 @@ struct Gated {
   }
 };
 
-// Kernels pass each z through `activate` or `value`. So a parameter, such as a limit, is a field
-// here that those two read, and an attribute in `take_nonlinearity`.
+// A parameter of the unit is a field here, and an attribute in `take_nonlinearity`.
 struct Nonlinearity {
   Activation activation;
   bool gated;
+  float limit = INFINITY, value_offset = 0;
 
   JAXKERN_INLINE int sides() const { return gated ? 2 : 1; }
 
+  // The two sides before any activation. As in torch's `clamp`, the slope at the limit is 1.
+  JAXKERN_INLINE Activated value(float z) const {
+    const bool is_clipped = fabsf(z) > limit;
+    return {(is_clipped ? copysignf(limit, z) : z) + value_offset, is_clipped ? 0.0f : 1.0f};
+  }
+  JAXKERN_INLINE float gate(float z) const { return z > limit ? limit : z; }
+
   // `f` is the functor that `dispatch_activation` gives.
   template <class F>
-  JAXKERN_INLINE Activated activate(F f, float z) const {
-    return f(z);
-  }
-
-  JAXKERN_INLINE Activated value(float z) const { return {z, 1}; }
-
-  template <class F>
   JAXKERN_INLINE Gated at(F f, float value_z, float gate_z) const {
-    return {value(value_z), activate(f, gate_z)};
+    const auto [activated, slope] = f(gate(gate_z));
+    return {value(value_z), {activated, gate_z > limit ? 0 : slope}};
   }
+
+  // Whether `value` or `gate` may change its argument.
+  JAXKERN_INLINE bool adjusts() const { return limit != INFINITY || value_offset != 0; }
 };
 
 class Call;

@@ -53,7 +53,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
           cotangents =
               args.nonlinearity.at(f, float(z[0][i]), float(z[1][i])).cotangents(float(g[i]));
         } else {
-          cotangents = {float(g[i]) * args.nonlinearity.activate(f, float(z[0][i])).slope};
+          cotangents = {float(g[i]) * f(float(z[0][i])).slope};
         }
 #pragma unroll
         for (int s = 0; s < kSides; ++s) z[s][i] = T(cotangents[s]), sums[s][i] += cotangents[s];

@@ -37,7 +37,8 @@ class Gate {
   std::string_view where_;
 };
 
-// Operands: a, the weights, then the biases if `bias`. Results: y, z if `save`, then any workspace.
+// Operands: a, the weights, the biases if `bias`, then the residual if `residual`.
+// Results: y, z if `save`, then any workspace.
 template <void (*kLaunch)(Executor, const MatmulArgs&)>
 void bind_matmul(Call& call) {
   const Gate gate(call);
@@ -76,6 +77,10 @@ void bind_matmul(Call& call) {
     out.float_bias = bias == "float32";
     const DType dtype = out.float_bias ? DType::kFloat32 : a.dtype;
     take_sides(out.bias, [&] { return call.operand("bias").of(dtype); }, 1, false, true);
+  }
+  if (call.attribute<bool>("residual", false)) {
+    out.residual_count = 1;
+    out.residuals[0] = to_matrix(call.operand("residual").like(y), out.batch, out.m, out.n, false);
   }
   if (call.attribute<bool>("save")) {
     take_sides(out.z, [&] { return call.result("z").of(y.dtype); }, out.m, false, false);

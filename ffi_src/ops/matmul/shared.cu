@@ -98,13 +98,6 @@ class PanelLoader {
   Elements held_[kLoads];
 };
 
-// Out of line, since a thread of a large tile runs it 16 times.
-template <class T>
-__device__ __noinline__ void finish(const Epilogue& epilogue, int64_t entry, int64_t row,
-                                    int64_t column, Four sums, Four gate) {
-  FourColumns<T>::finish(epilogue, entry, row, column, sums, gate);
-}
-
 // Where a block's tile starts.
 struct Corner {
   int64_t entry, top, left;
@@ -180,21 +173,18 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerSm)
   }
 
   const auto [entry, top, left] = locate();  // again, since the loop has no registers to spare
-#pragma unroll
+  // One copy of the epilogue's code serves all rows, which move up to it in turn.
+#pragma unroll 1
   for (int i = 0; i < kRows; ++i) {
     const int64_t y_row = top + row + i / 4 * kHalf + i % 4;
     if (y_row >= args.out.m) break;
-    if constexpr (Tile::kPatchesDown == 1) {  // small products are short enough for a call to show
 #pragma unroll 1
-      for (int half = 0; half < 2 / args.out.sides(); ++half) {
-        FourColumns<T>::finish(args.out, entry, y_row, left + column + half * kHalf,
-                               half ? sums[i][1] : sums[i][0], sums[i][1]);
-      }
-    } else {
-      finish<T>(args.out, entry, y_row, left + column, sums[i][0], sums[i][1]);
-      if (!args.out.gated())
-        finish<T>(args.out, entry, y_row, left + column + kHalf, sums[i][1], {});
+    for (int half = 0; half < 2 / args.out.sides(); ++half) {
+      FourColumns<T>::finish(args.out, entry, y_row, left + column + half * kHalf,
+                             half ? sums[0][1] : sums[0][0], sums[0][1]);
     }
+#pragma unroll
+    for (int r = 1; r < kRows; ++r) sums[r - 1][0] = sums[r][0], sums[r - 1][1] = sums[r][1];
   }
 }
 

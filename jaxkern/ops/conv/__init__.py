@@ -35,7 +35,7 @@ def conv1d(
         x: `[..., T, in]`.
         kernel: `[taps, in / groups, out]`, as in Flax.
         bias: `[out]`. It does not change the result's dtype, which is that of `x @ kernel`.
-        activation: None, "sigmoid", "gelu_erf", "gelu_tanh", "silu" or "relu".
+        activation: None, or one of those of `glu`.
         residual: Of the result's shape. It is converted to the result's dtype.
         stride: The steps of `x` from one result to the next.
         dilation: The steps of `x` from one tap to the next.

@@ -35,7 +35,7 @@ def take_along_axis(
         axis: The axis to index. None flattens `x` first.
         mode: For an index out of range, "fill" gives `fill_value` and no gradient; "clip" clamps.
         fill_value: A constant. None means NaN, the least signed or greatest unsigned, or True.
-        implementation: "ffi" for the kernel, "xla" for plain JAX, None for the kernel if any.
+        implementation: "ffi" for the kernel, "xla" for plain JAX, None for the faster by a rule.
 
     >>> print(take_along_axis(jnp.array([10.0, 20.0, 30.0]), jnp.array([-1, 3, -4]), 0))
     [30. nan nan]
@@ -93,6 +93,48 @@ def gather(
     return take_along_axis(
         x, indices, axis, mode=mode, fill_value=fill_value, implementation=implementation
     )
+
+
+@jitted(x=operand, indices=integers)
+def take(
+    x: ArrayLike,
+    indices: ArrayLike,
+    axis: int | None = None,
+    *,
+    mode: str = "fill",
+    fill_value: complex | None = None,
+    implementation: Implementation = None,
+) -> Array:
+    """`jnp.take`, such as for embeddings, with `take_along_axis`'s exact and repeatable gradient.
+
+    Args:
+        x: An array of any dtype.
+        indices: Integers of any shape, which takes the place of `axis` in the result's.
+        axis: The axis to index. None flattens `x` first.
+        mode: "fill" is as for `take_along_axis`. "clip" clamps, and as in NumPy takes a negative
+            index to 0.
+        fill_value, implementation: As for `take_along_axis`.
+
+    >>> print(take(jnp.array([[1, 2], [3, 4], [5, 6]]), jnp.array([2, 0]), axis=0))
+    [[5 6]
+     [1 2]]
+    """
+    x, indices = as_array("x", x), as_integers("indices", indices)
+    if axis is None:
+        x, axis = x.ravel(), 0
+    axis = as_axis("axis", axis, x.ndim)
+    check_choice("mode", mode, ("fill", "clip"))
+    indices = jnp.maximum(indices, 0) if mode == "clip" else indices
+
+    # The last axis of the indices takes the place of x's, and x broadcasts along their others.
+    before, rank = x.ndim + axis, max(indices.ndim, 1)
+    table = jnp.expand_dims(x, range(before, before + rank - 1))
+    others = [*range(before), *range(before + indices.ndim, table.ndim)]
+    picks = take_along_axis(
+        table, jnp.expand_dims(indices, others), axis, mode=mode, fill_value=fill_value,
+        implementation=implementation,
+    )  # fmt: skip
+    return picks if indices.ndim else picks.squeeze(axis)
 
 
 def _check(x: ArrayLike, indices: ArrayLike, axis: int) -> tuple[Array, Array, int]:

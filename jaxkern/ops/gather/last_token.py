@@ -28,7 +28,7 @@ def last_token(
         mask: `[B, S]`, boolean or integer. The last non-zero position is taken.
         packed: Whether `x` has no padding. It needs `lengths`.
         fill_value: For an empty sequence, or one that runs past the end of `x`.
-        implementation: "ffi" for the kernel, "xla" for plain JAX, None for the kernel if any.
+        implementation: "ffi" for the kernel, "xla" for plain JAX, None for the faster by a rule.
 
     Returns:
         `[B, ...]`.
@@ -61,9 +61,10 @@ def last_token(
         ends = _packed_ends(lengths, x.shape[0]) if packed else lengths
 
     positions = jnp.where(ends > 0, ends - 1, x.shape[axis])  # out of range, and so filled
-    indices = lax.expand_dims(positions, range(1, x.ndim))
-    picks = take_along_axis(x, indices, axis, fill_value=fill_value, implementation=implementation)
-    return picks if packed else picks.squeeze(1)
+    rows = x[None] if packed else x
+    indices = lax.expand_dims(positions, range(1, rows.ndim))
+    picks = take_along_axis(rows, indices, 1, fill_value=fill_value, implementation=implementation)
+    return picks.squeeze(1)
 
 
 def _mask_ends(mask: Array, x: Array) -> Array:

@@ -15,7 +15,7 @@ from jax.interpreters import ad
 from jaxkern._core.broadcasting import broadcast_to, check_walk, with_size
 from jaxkern._core.custom_call import CustomCall, Uncovered
 from jaxkern._core.dtypes import HALF_FLOATS, KERNEL_FLOATS
-from jaxkern._core.kernel import Kernel
+from jaxkern._core.kernel import Kernel, off_cpu
 from jaxkern._core.sharding import joint_spec, result_type, spec_of, with_result_type
 
 
@@ -70,6 +70,13 @@ def _gather_plan(
     return CustomCall({"axis": axis, "clip": clip, "fill": words}, axis)
 
 
+def _gather_pays(
+    platform: str, _: ShapedArray, indices: ShapedArray, *, axis: int, **__: Any
+) -> bool:
+    """One pick from each row is too little work to repay a launch apart from its index's."""
+    return off_cpu(platform) and indices.shape[axis] != 1
+
+
 # `scatter_add` sums updates into a table of `length` along `axis`, and of size 1 along `summed`.
 
 
@@ -106,17 +113,24 @@ def _scatter_plan(updates: ShapedArray, indices: ShapedArray, **params: Any) -> 
     axis, table = params["axis"], _table_type(updates, **params)
     check_walk([table, indices], spare=2)
     attributes = {"axis": axis, "clip": params["clip"]}
-    if (
-        indices.shape == updates.shape
-        and not params["summed"]
-        and _fits_tiles(updates, table, axis)
-    ):
+    if _fits_tiles(updates, indices, **params):
         return CustomCall(attributes, axis)
     return CustomCall(attributes, axis, [_sorting_workspace(updates, indices, table, axis)])
 
 
-def _fits_tiles(updates: ShapedArray, table: ShapedArray, axis: int) -> bool:
+def _scatter_pays(platform: str, updates: ShapedArray, indices: ShapedArray, **params: Any) -> bool:
+    """The formula's sums are repeatable too on a CPU, and wherever no two updates can meet."""
+    if platform == "cpu":
+        return _fits_tiles(updates, indices, **params)
+    may_meet = updates.shape[params["axis"]] != 1 or bool(params["summed"])
+    return may_meet or updates.dtype in HALF_FLOATS
+
+
+def _fits_tiles(updates: ShapedArray, indices: ShapedArray, **params: Any) -> bool:
     """A warp sums 4,096 elements of the table, and reads all the updates of their outer index."""
+    if indices.shape != updates.shape or params["summed"]:
+        return False
+    axis, table = params["axis"], _table_type(updates, **params)
     picks, size = math.prod(updates.shape[axis:]), math.prod(table.shape[axis:])
     if not (isinstance(picks, int) and isinstance(size, int)):
         return False
@@ -193,6 +207,7 @@ gather_p = Kernel(
     formula=_gather_formula,
     results=lambda x, indices, axis, **_: [_picks_type(x, indices, axis)],
     plan=_gather_plan,
+    pays=_gather_pays,
     shared=(0, 1),
 )
 ad.primitive_jvps[gather_p] = _gather_jvp
@@ -203,6 +218,7 @@ scatter_add_p = Kernel(
     formula=_scatter_formula,
     results=lambda updates, _, **params: [_table_type(updates, **params)],
     plan=_scatter_plan,
+    pays=_scatter_pays,
     shared=(1,),
 )
 ad.primitive_jvps[scatter_add_p] = _scatter_jvp

@@ -11,37 +11,41 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxkern._core.arguments import as_addend, as_array, as_flag
+from jaxkern._core.broadcasting import broadcast_to
 from jaxkern._core.dispatch import jitted, operand
 from jaxkern._core.dtypes import KERNEL_FLOATS, bias_dtype
 from jaxkern._core.precision import resolve_precision, unless_plain_precision
 from jaxkern._core.primitive import Implementation
 from jaxkern._core.sharding import mesh_of, spec_of
 from jaxkern.ops.activations import check_activation, weak_after
+from jaxkern.ops.glu import NO_CLAMP, Clamp
 from jaxkern.ops.matmul.primitive import KERNELS
 from jaxkern.ops.matmul.product import Gate, Product
 
 OutSharding = jax.NamedSharding | jax.P | None
 
 
-@jitted(a=operand, b=operand, bias=operand)
+@jitted(a=operand, b=operand, bias=operand, residual=operand)
 def matmul(
     a: ArrayLike,
     b: ArrayLike,
     *,
     bias: ArrayLike | None = None,
     activation: str | None = None,
+    residual: ArrayLike | None = None,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
     out_sharding: OutSharding = None,
     implementation: Implementation = None,
 ) -> Array:
-    """`activation(a @ b + bias)` in one kernel, with `jnp.matmul`'s shapes and dtypes.
+    """`activation(a @ b + bias) + residual` in one kernel, with `jnp.matmul`'s shapes and dtypes.
 
     Args:
         a: `[..., M, K]` or `[K]`.
         b: `[..., K, N]` or `[K]`. The leading axes broadcast.
         bias: `[N]`. It is added in float32, and does not change the result's dtype.
-        activation: None, "sigmoid", "gelu_erf", "gelu_tanh", "silu" or "relu".
+        activation: None, or one of those of `glu`.
+        residual: Of the result's shape. It is converted to the result's dtype.
         precision: As in JAX, for the derivatives too.
         preferred_element_type: The result's dtype.
         out_sharding: The result's sharding on an Explicit mesh.
@@ -55,7 +59,7 @@ def matmul(
         check_activation(activation)
     return _multiply(
         "matmul", ("a", a), {"b": b}, {"bias": bias}, activation, "none",
-        precision, preferred_element_type, out_sharding, implementation,
+        precision, preferred_element_type, out_sharding, implementation, residual=residual,
     )  # fmt: skip
 
 
@@ -91,6 +95,8 @@ def linear_glu(
     bias: ArrayLike | None = None,
     gate_bias: ArrayLike | None = None,
     gate_first: bool = False,
+    limit: float | None = None,
+    value_offset: float = 0.0,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
     out_sharding: OutSharding = None,
@@ -105,7 +111,7 @@ def linear_glu(
         x: `[..., K]`.
         w: `[K, 2N]`, the value's columns and then the gate's. With `w_gate`, the value's `[K, N]`.
             Any leading axes are a batch, as in `matmul`.
-        activation: The gate's: "sigmoid", "gelu_erf", "gelu_tanh", "silu" or "relu".
+        activation, limit, value_offset: As for `glu`.
         w_gate: The gate's `[K, N]`, if it is a separate array.
         bias: One for each column of `w`.
         gate_bias: One for each column of `w_gate`.
@@ -130,6 +136,7 @@ def linear_glu(
     return _multiply(
         "matmul", ("x", x), weights, biases, activation, gate,
         precision, preferred_element_type, out_sharding, implementation,
+        clamp=Clamp.checked(limit, value_offset),
     )  # fmt: skip
 
 
@@ -163,6 +170,9 @@ def _multiply(
     preferred: DTypeLike | None,
     out_sharding: OutSharding,
     implementation: Implementation,
+    *,
+    clamp: Clamp = NO_CLAMP,
+    residual: ArrayLike | None = None,
 ) -> Array:
     a, weights = as_array(*left), [as_array(*item) for item in named_weights.items()]
     _check_shapes(left[0], a, next(iter(named_weights)), weights, gate)
@@ -189,10 +199,15 @@ def _multiply(
     a, a_labels = _drop_broadcast_axes(a, batch, labels)
     dropped = [_drop_broadcast_axes(w, batch, labels) for w in weights]
 
+    residuals = []
+    if residual is not None:
+        addend = as_addend("residual", residual, result.shape, result.dtype).astype(result.dtype)
+        residuals.append(jnp.expand_dims(broadcast_to(addend, result), vectors))
+
     spec = spec_of(result)
     for axis in vectors:
         spec.insert(len(batch) if axis == -2 else len(spec), None)
-    mesh = mesh_of([result, *map(jax.typeof, (a, *weights, *biases))])
+    mesh = mesh_of([result, *map(jax.typeof, (a, *weights, *biases, *residuals))])
     product = Product(
         a=a_labels + "mk",
         b=dropped[0][1] + "kn",
@@ -200,6 +215,8 @@ def _multiply(
         bias="n" if biases else None,
         activation=activation,
         gate=gate,
+        clamp=clamp,
+        residual=bool(residuals),
         dtype=result.dtype,
         precision=precision,
         sharding=jax.NamedSharding(mesh, result.sharding.spec.update(partitions=spec))
@@ -207,11 +224,11 @@ def _multiply(
         else None,
     )
     (y,) = KERNELS[kernel](
-        a, *(w for w, _ in dropped), *biases,
+        a, *(w for w, _ in dropped), *biases, *residuals,
         product=product, implementation=implementation, uncovered=_uncovered(product, dtype),
     )  # fmt: skip
     y = y.squeeze(tuple(vectors)) if vectors else y
-    given = left[1], named_weights, named_biases
+    given = left[1], named_weights, named_biases, residual
     return y if preferred is not None else weak_after(activation, y, *given)
 
 

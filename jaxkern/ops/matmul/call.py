@@ -74,6 +74,10 @@ def call_kernel(*operands: Array, target: Target, product: Product, sm90: bool) 
     parts = [1, *([halves] * product.sides if product.save else [])]
     shapes = [(size(batch), size(m) + more_m, count * (columns + more_n)) for count in parts]
     types = [jax.ShapeDtypeStruct(shape, product.dtype) for shape in shapes]
+    residuals = [
+        _pad(_pad(to_matrices(residual, product.out, m, n), 1, more_m), 2, more_n)
+        for residual in operands[len(operands) - product.residual :]
+    ]
     if sm90:
         floats = _copies(a, weights, a_transposed, b_transposed, is_highest(product.precision))
         floats += _partial_sums(product.sides * halves * math.prod(shapes[0]), size(k))
@@ -84,13 +88,16 @@ def call_kernel(*operands: Array, target: Target, product: Product, sm90: bool) 
         a,
         *weights,
         *biases,
+        *residuals,
         a_transposed=a_transposed,
         b_transposed=b_transposed,
         bias=_bias_attribute(biases),
         activation=product.activation or "none",
         gate=product.gate,
         highest_precision=is_highest(product.precision),
+        residual=product.residual,
         save=product.save,
+        **product.clamp.attributes,
     )
     leading = [sizes[label] for label in product.out[:-1]]
     return [

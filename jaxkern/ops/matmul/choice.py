@@ -13,7 +13,7 @@ LARGE = 4096
 
 
 def kernel_pays(product: Product, operands: Sequence[ShapedArray]) -> bool:
-    """False for the classes in which `jaxkern bench layers` finds XLA over 10% faster."""
+    """False for the classes in which XLA can be over 10% faster."""
     sizes = product.sizes(operands)
 
     def size(left: str, right: str, but_not: str) -> int:
@@ -22,11 +22,18 @@ def kernel_pays(product: Product, operands: Sequence[ShapedArray]) -> bool:
 
     a, b, out = product.a, product.b, product.out
     m, k, n = size(a, out, b), size(a, b, out), product.sides * size(b, out, a)
-    if operands[0].dtype == jnp.float32:  # the kernel starts by copying operands
-        if is_highest(product.precision):
+    if operands[0].dtype == jnp.float32:
+        if is_highest(product.precision):  # the kernel starts by copying both operands
             return min(m, k, n) >= 256 and m * k * n >= 2**28
-        return not product.is_bare and m >= max(k, 256)
-    if product.is_bare:  # cuBLAS has more tiles to fit an odd shape with
-        return min(m, k, n) >= LARGE
-    # The formula writes a float32 product, so it is no match even where cuBLAS would fuse a bias.
-    return m > 64 or k * n > 2**22  # XLA's smallest kernels start sooner
+        copies_weights = product.gate != "none"
+        return product.activation is not None and m >= max(1024, k * copies_weights)
+    if not cublas_fuses(product, operands):
+        return m > 64 or k * n > 2**22  # XLA's smallest kernels start sooner
+    # cuBLAS has many more tiles to fit a shape with, which counts until there are several waves.
+    return min(m, k, n) >= LARGE or (not product.is_bare and m * n >= 2**25 and k > 256)
+
+
+def cublas_fuses(product: Product, operands: Sequence[ShapedArray]) -> bool:
+    """Whether plain JAX has no separate pass for the epilogue."""
+    biases = product.split(operands)[2]
+    return product.activation is None and all(bias.dtype == product.dtype for bias in biases)

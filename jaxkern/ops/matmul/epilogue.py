@@ -15,6 +15,7 @@ from jaxkern._core.custom_call import CustomCall
 from jaxkern._core.derivatives import nonlinear
 from jaxkern._core.primitive import Implementation
 from jaxkern._core.sharding import joint_spec, result_type, spec_of
+from jaxkern.ops.glu import Clamp
 from jaxkern.ops.matmul.product import Gate, Product, activate
 
 # A block sums this many rows: enough that the partial sums are small beside z, and few enough that
@@ -30,9 +31,8 @@ def epilogue_tangent(
     implementation: Implementation,
 ) -> Array:
     """y's tangent, where `dzs` leave out the biases' part. Its transpose is one pass over z."""
-    epilogue: dict[str, Any] = {"activation": product.activation, "gate": product.gate}
     if not product.bias:
-        f = partial(activate, implementation=implementation, **epilogue)
+        f = partial(activate, implementation=implementation, **product.unit)
         return jax.jvp(f, [zs], [dzs])[1]
 
     # The kernel sums over the axes just before the columns, and JAX over any others.
@@ -44,15 +44,15 @@ def epilogue_tangent(
     shift = result_type([z], shape, jnp.float32, spec)
     d_shifts = [broadcast_to(product.align_bias(d).astype(jnp.float32), shift) for d in d_biases]
     shifts = [jnp.zeros_like(d) for d in d_shifts]
-    g = partial(_biased_activation, row_axes=row_axes, implementation=None, **epilogue)
+    g = partial(_biased_activation, row_axes=row_axes, implementation=None, **product.unit)
     return jax.jvp(g, [*zs, *shifts], [*dzs, *d_shifts])[1][0]
 
 
-def _formula(*operands: Array, activation: str, gate: Gate, row_axes: int) -> list[Array]:
+def _formula(*operands: Array, row_axes: int, **unit: Any) -> list[Array]:
     """Each z has its bias already, so the operand for the bias carries only a tangent."""
     pairs = zip(operands, operands[len(operands) // 2 :], strict=False)
     zs = [z.astype(jnp.float32) + (bias - lax.stop_gradient(bias)) for z, bias in pairs]
-    return [activate(zs, activation, gate).astype(operands[0].dtype)]
+    return [activate(zs, **unit).astype(operands[0].dtype)]
 
 
 def _results(*operands: ShapedArray, gate: Gate, **_: Any) -> list[ShapedArray]:
@@ -61,8 +61,9 @@ def _results(*operands: ShapedArray, gate: Gate, **_: Any) -> list[ShapedArray]:
     return [result_type(operands, shape, z.dtype, joint_spec(operands))]
 
 
-def _plan(*_: ShapedArray, **attributes: Any) -> CustomCall:
-    return CustomCall(attributes, -1 if attributes["gate"] in ("first", "second") else None)
+def _plan(*_: ShapedArray, clamp: Clamp, **attributes: Any) -> CustomCall:
+    axis = -1 if attributes["gate"] in ("first", "second") else None
+    return CustomCall({**attributes, **clamp.attributes}, axis)
 
 
 def _partial_sums(*operands: ShapedArray, row_axes: int, **_: Any) -> list[ShapedArray]:

@@ -24,9 +24,9 @@ from jaxkern._core.primitive import Implementation, Operation
 from jaxkern._core.remat import StandIn, checkpoint_as
 from jaxkern._core.sharding import mesh_of, result_type, spec_of
 from jaxkern.ops.matmul.call import call_kernel
-from jaxkern.ops.matmul.choice import kernel_pays
+from jaxkern.ops.matmul.choice import cublas_fuses, kernel_pays
 from jaxkern.ops.matmul.epilogue import epilogue_tangent
-from jaxkern.ops.matmul.product import Product, activate, formula
+from jaxkern.ops.matmul.product import Product, activate, exact_formula, formula
 
 
 def _results(*operands: ShapedArray, product: Product) -> list[ShapedArray]:
@@ -59,6 +59,7 @@ class _ProductKernel(Operation):
         )
         in_a = a_dim is not None or not in_b
         mapped = [in_a, *[in_b] * len(weight_dims), *[in_bias] * len(bias_dims)]
+        mapped += [True] * product.residual
         operands = [
             batching.bdim_at_front(operand, dim, vmap.size, mesh_axis=vmap.explicit_mesh_axis)
             if flag
@@ -92,25 +93,27 @@ class _ProductKernel(Operation):
         y, *zs = bind(*primals, product=replace(product, save=product.activation is not None))
         a, weights, _ = product.split(primals)
         da, d_weights, d_biases = product.split(list(map(unless_zero, tangents)))
+        d_residual = unless_zero(tangents[-1]) if product.residual else None
 
-        def z_tangent(side: int, d_bias: Array | None) -> Array:
+        def z_tangent(side: int, *addends: Array | None) -> Array:
             z, pairs = (zs or [y])[side], [(da, weights[side]), (a, d_weights[side])]
             pairs = [pair for pair in pairs if all(v is not None for v in pair)]
             # Several terms are summed in float32. Transposed, XLA cancels the conversions.
-            dtype = product.dtype if len(pairs) == 1 and d_bias is None else jnp.dtype(jnp.float32)
-            bare = replace(
-                product, bias=None, activation=None, gate="none", save=False, dtype=dtype
+            others = jax.tree.leaves(addends)
+            dtype = product.dtype if len(pairs) == 1 and not others else jnp.dtype(jnp.float32)
+            bare = Product(
+                product.a, product.b, product.out, dtype, product.precision, product.sharding
             )
             terms = [bind(*pair, product=bare)[0] for pair in pairs]
-            if d_bias is not None:
-                terms.append(broadcast_to(product.align_bias(d_bias).astype(dtype), jax.typeof(z)))
+            terms += [broadcast_to(other.astype(dtype), jax.typeof(z)) for other in others]
             return sum(terms[1:], terms[0]).astype(z.dtype) if terms else jnp.zeros_like(z)
 
         if not zs:
-            return [y], [z_tangent(0, d_biases[0] if d_biases else None)]
-        dzs = [z_tangent(side, None) for side in range(product.sides)]
+            return [y], [z_tangent(0, *jax.tree.map(product.align_bias, d_biases), d_residual)]
+        dzs = [z_tangent(side) for side in range(product.sides)]
         d_biases = [ad.instantiate_zeros(t) for t in product.split(tangents)[2]]
         dy = epilogue_tangent(product, zs, dzs, d_biases, implementation)
+        dy = dy if d_residual is None else dy + d_residual
         if not product.save:
             return [y], [dy]
         for side, d_bias in enumerate(d_biases):
@@ -150,7 +153,10 @@ class _ProductKernel(Operation):
         sm90 = self.name == "matmul" and LIBRARIES[platform].runs_sm90(local_gpus(ctx))
         may_choose = implementation is None and self.name == "matmul"
         if may_choose and not (sm90 and kernel_pays(product, avals)):
-            raise Uncovered("that is faster than XLA's")
+            if not sm90 or cublas_fuses(product, avals):
+                raise Uncovered("that is faster than XLA's")
+            exact = partial(exact_formula, product=product)  # for so few rows it costs no more
+            return mlir.lower_fun(exact, multiple_results=True)(ctx, *operands)
         if is_partitioned(ctx):
             return self._lower_per_shard(ctx, operands, product, implementation)
         operands, avals, product = _absorb_transposes(operands, avals, product)
@@ -194,9 +200,7 @@ def _as_dot_general(*, product: Product, implementation: Implementation) -> Stan
         return tuple(tuple(map(side.index, labels)) for side in (product.a, product.b))
 
     def restore(*kept: Array) -> list[Array]:
-        if not product.save:
-            return list(kept)
-        return [activate(kept, product.activation, product.gate, None), *kept]
+        return [activate(kept, **product.unit, implementation=None), *kept]
 
     shared = [label for label in product.a if label in product.b]
     summed, batch = ([c for c in shared if (c in product.out) == flag] for flag in (False, True))
@@ -206,7 +210,9 @@ def _as_dot_general(*, product: Product, implementation: Implementation) -> Stan
         "preferred_element_type": product.dtype,
         "out_sharding": product.sharding,
     }
-    return StandIn(lax.dot_general_p, params, product.sides if product.save else 1, restore)
+    if product.save and not product.residual:
+        return StandIn(lax.dot_general_p, params, product.sides, restore)
+    return StandIn(lax.dot_general_p, params, 1 + product.save, lambda *kept: kept)
 
 
 def _absorb_transposes(

@@ -2,17 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.core import ShapedArray
 
 from jaxkern._core.dtypes import arithmetic_dtype
 from jaxkern._core.primitive import Implementation
 from jaxkern.ops import activations
-from jaxkern.ops.glu import glu
+from jaxkern.ops.glu import NO_CLAMP, Clamp, glu
 
 Gate = Literal["none", "first", "second", "separate"]
 T = TypeVar("T")
@@ -20,13 +21,14 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Product:
-    """`z = einsum(f"{a},{b}->{out}") + bias` for each weight, then the activation or gated unit.
+    """`z = einsum(f"{a},{b}->{out}") + bias` for each weight. y is the activation or the gated
+    unit of those, plus any residual.
 
     Labels make transposing a product a matter of swapping them, and `vmap` of adding one. Every
     label is in at least two of `a`, `b` and `out`. The last of `out`, the columns, is not in `a`.
 
-    The operands are a, the weights, and a bias for each weight unless `bias` is None. The results
-    are y and, if `save`, each z.
+    The operands are a, the weights, a bias for each weight unless `bias` is None, and the residual
+    if that flag is set. The results are y and, if `save`, each z.
 
     Attributes:
         gate: Which half of the columns is the gate, or whether it is a "separate" second weight.
@@ -43,6 +45,8 @@ class Product:
     bias: str | None = None
     activation: str | None = None
     gate: Gate = "none"
+    clamp: Clamp = NO_CLAMP
+    residual: bool = False
     save: bool = False
 
     @property
@@ -51,7 +55,12 @@ class Product:
 
     @property
     def is_bare(self) -> bool:
-        return self.bias is None and self.activation is None
+        return self.bias is None and self.activation is None and not self.residual
+
+    @property
+    def unit(self) -> dict[str, Any]:
+        """The options of `activate`."""
+        return {"activation": self.activation, "gate": self.gate, "clamp": self.clamp}
 
     @property
     def sides(self) -> int:
@@ -60,11 +69,13 @@ class Product:
     @property
     def labels(self) -> list[str]:
         """Of each operand."""
-        return [self.a, *[self.b] * self.sides, *([self.bias] * self.sides if self.bias else [])]
+        biases = [self.bias] * self.sides if self.bias else []
+        return [self.a, *[self.b] * self.sides, *biases, *[self.out] * self.residual]
 
     def split(self, operands: Sequence[T]) -> tuple[T, Sequence[T], Sequence[T]]:
         """a, the weights and the biases."""
-        return operands[0], operands[1 : 1 + self.sides], operands[1 + self.sides :]
+        biases = operands[1 + self.sides : len(operands) - self.residual]
+        return operands[0], operands[1 : 1 + self.sides], biases
 
     def sizes(self, operands: Sequence[Array | ShapedArray]) -> dict[str, Any]:
         pairs = zip(self.labels, operands, strict=True)
@@ -79,7 +90,11 @@ class Product:
 
 
 def activate(
-    zs: Sequence[Array], activation: str | None, gate: Gate, implementation: Implementation = "xla"
+    zs: Sequence[Array],
+    activation: str | None,
+    gate: Gate,
+    clamp: Clamp,
+    implementation: Implementation = "xla",
 ) -> Array:
     """y from the pre-activations, in their dtype."""
     if activation is None or gate == "none":
@@ -89,26 +104,50 @@ def activate(
         gate=zs[1] if gate == "separate" else None,
         activation=activation,
         gate_first=gate == "first",
+        **clamp._asdict(),
         implementation=implementation,
     )
 
 
 def formula(*operands: Array, product: Product) -> list[Array]:
-    a, weights, biases = product.split(operands)
+    """On a GPU it rounds the product to the result's dtype, as plain JAX does. XLA fuses nothing
+    into a wider one, and writing that out can take longer than the product itself."""
+    if _wide_dtype(product) == product.dtype:
+        return exact_formula(*operands, product=product)
+    narrow, wide = (
+        partial(_multiply, product, product.dtype),
+        partial(exact_formula, product=product),
+    )
+    return lax.platform_dependent(*operands, cuda=narrow, default=wide)
+
+
+def exact_formula(*operands: Array, product: Product) -> list[Array]:
+    """It rounds once."""
+    return _multiply(product, _wide_dtype(product), *operands)
+
+
+def _wide_dtype(product: Product) -> Any:
     is_float = jnp.issubdtype(product.dtype, jnp.floating)
-    wide = arithmetic_dtype(product.dtype) if is_float and not product.is_bare else product.dtype
+    return arithmetic_dtype(product.dtype) if is_float and not product.is_bare else product.dtype
+
+
+def _multiply(product: Product, dtype: Any, *operands: Array) -> list[Array]:
+    """`dtype` is that of the product."""
+    a, weights, biases = product.split(operands)
     zs = [
         jnp.einsum(
             f"{product.a},{product.b}->{product.out}",
             a,
             weight,
             precision=product.precision,
-            preferred_element_type=wide,
+            preferred_element_type=dtype,
             out_sharding=product.sharding,
         )
         for weight in weights
     ]
-    if biases:
-        zs = [z + product.align_bias(bias).astype(wide) for z, bias in zip(zs, biases, strict=True)]
-    results = [activate(zs, product.activation, product.gate), *(zs if product.save else [])]
-    return [result.astype(product.dtype) for result in results]
+    for side, bias in enumerate(biases):
+        dtype = dtype if bias.dtype == dtype else _wide_dtype(product)
+        zs[side] = zs[side].astype(dtype) + product.align_bias(bias).astype(dtype)
+    y = activate(zs, **product.unit)
+    y = y + operands[-1].astype(dtype) if product.residual else y
+    return [result.astype(product.dtype) for result in (y, *(zs if product.save else []))]

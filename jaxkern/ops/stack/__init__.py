@@ -53,7 +53,7 @@ def stack(
         out: An array with as many elements as the stack, which gives the result its shape and
             dtype. It is not modified. If it is donated, the kernel reuses its buffer.
         accumulate: Whether to return `out + stacked`.
-        implementation: "ffi" for the kernel, "xla" for plain JAX, None for the kernel if any.
+        implementation: "ffi" for the kernel, "xla" for plain JAX, None for the faster by a rule.
 
     >>> stack([jnp.uint8(200), jnp.int8(-1)])
     Array([200,  -1], dtype=int16)

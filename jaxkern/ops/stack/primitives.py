@@ -16,7 +16,7 @@ from jaxkern._core.broadcasting import broadcast_to, with_size
 from jaxkern._core.custom_call import CustomCall
 from jaxkern._core.derivatives import nonzero
 from jaxkern._core.dtypes import KERNEL_FLOATS
-from jaxkern._core.kernel import Kernel
+from jaxkern._core.kernel import Kernel, off_cpu
 from jaxkern._core.primitive import Implementation
 from jaxkern._core.sharding import joint_spec, result_type, with_result_type
 
@@ -154,11 +154,13 @@ def _unstack_transpose(
     )
 
 
-stack_p = Kernel("stack", formula=_stack_formula, results=_stack_results, plan=_stack_plan)
+stack_p = Kernel(
+    "stack", formula=_stack_formula, results=_stack_results, plan=_stack_plan, pays=off_cpu
+)
 ad.primitive_jvps[stack_p] = _stack_jvp
 ad.primitive_transposes[stack_p] = _stack_transpose
 
 unstack_p = Kernel(
-    "unstack", formula=_unstack_formula, results=_unstack_results, plan=_unstack_plan
+    "unstack", formula=_unstack_formula, results=_unstack_results, plan=_unstack_plan, pays=off_cpu
 )
 ad.deflinear2(unstack_p, _unstack_transpose)

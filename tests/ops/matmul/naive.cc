@@ -53,9 +53,9 @@ void biased_activation_cotangent(Executor, const BiasedActivationArgs& args) {
         for (int64_t row = 0; row < args.m; ++row) {
           const auto read = [&](const Matrix& m) { return float(*m.at<T>(entry, row, column)); };
           const float g = read(args.y_cotangent), z = read(args.z[0]);
-          const std::array<float, 2> cotangents =
-              unit.gated ? unit.at(f, z, read(args.z[1])).cotangents(g)
-                         : std::array<float, 2>{g * unit.activate(f, z).slope};
+          const std::array<float, 2> cotangents = unit.gated
+                                                      ? unit.at(f, z, read(args.z[1])).cotangents(g)
+                                                      : std::array<float, 2>{g * f(z).slope};
           for (int side = 0; side < unit.sides(); ++side) {
             sums[side] += cotangents[side];
             const Matrix& to = args.z_cotangent[side];

@@ -21,6 +21,7 @@ from support import (
     GATED_SIZES,
     PLATFORM,
     PRODUCT_SIZES,
+    TF32,
     assert_close,
     assert_same_bits,
     derivatives,
@@ -93,17 +94,27 @@ GATED_TILE_SIZES = [(33, 31, 5), GATED_SIZES[0], *on_gpu(*GATED_SIZES[1:])]
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("dtype", "precision", "tiles"),
-    [("bfloat16", None, 4), ("float32", None, 3), ("float32", "highest", 2)],
+    ("dtype", "options", "tiles"),
+    [
+        ("bfloat16", {}, 5 + 1),  # a split sum takes a general tile
+        ("bfloat16", {"activation": "relu"}, 6),
+        ("float32", {}, 5),
+        ("float32", {"precision": "highest"}, 2),
+    ],
+    ids=str,
 )
-def test_those_sizes_take_every_tile_and_split_k(dtype, precision, tiles):
+def test_those_sizes_take_every_tile_and_split_k(dtype, options, tiles):
     if not is_hopper():
         pytest.skip("needs a Hopper GPU and a build for it")
-    f = jax.jit(partial(matmul, precision=precision, implementation="ffi"))
+
+    @jax.jit
+    def f(a, b, transposed):
+        return [matmul(a, w, implementation="ffi", **options) for w in (b, transposed.T)]
+
     names = {
         name
         for m, k, n in PRODUCT_SIZES
-        for name, _ in kernel_times(f, [jnp.ones((m, k), dtype), jnp.ones((k, n), dtype)])
+        for name, _ in kernel_times(f, [np.ones(s, dtype) for s in ((m, k), (k, n), (n, k))])
     }
     assert sum("matmul_kernel" in name for name in names) == tiles, names
     assert any("reduce_splits" in name for name in names)
@@ -132,6 +143,7 @@ def dtype_for(activation):
 
 
 EPILOGUES = [(name, dtype) for name in reference.ACTIVATIONS for dtype in dtype_for(name)]
+RESIDUALS = [*((None, dtype) for dtype in FLOATS), ("silu", "float32"), ("silu", "bfloat16")]
 
 
 def smooth(name):
@@ -152,6 +164,87 @@ def test_bias_and_activation(rng, activation, dtype, size):
         dtype,
         rounds_in_between=activation is not None,
     )
+
+
+@pytest.mark.parametrize(("activation", "dtype"), RESIDUALS)
+@pytest.mark.parametrize("size", [(33, 31, 5), *TILE_SIZES], ids=str)
+def test_a_residual(rng, activation, dtype, size):
+    (m, k, n), f = size, reference.ACTIVATIONS.get(activation, lambda z: z)
+    check(
+        rng,
+        lambda a, b, bias, y: exact(a, b, bias=bias, activation=activation, residual=y),
+        lambda a, b, bias, y: f(a @ b + bias) + y,
+        [(m, k), (k, n), (n,), (m, n)],
+        dtype,
+        rounds_in_between=activation is not None,
+    )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "result", "tolerance"),
+    [("float32", None, 1e-3), ("bfloat16", None, 1e-5), ("bfloat16", "float32", 1e-5)],
+)
+@pytest.mark.parametrize("size", TILE_SIZES, ids=str)
+def test_a_residual_on_a_batch_at_the_default_precision(rng, dtype, result, tolerance, size):
+    m, k, n = size
+    a, b = normal(rng, (2, m, k), dtype, k**-0.5), normal(rng, (2, k, n), dtype)
+    residual = normal(rng, (2, m, n), result or dtype)
+    y = matmul(a, b, residual=residual, preferred_element_type=result, implementation=OURS)
+    assert_close(y, wide(a) @ wide(b) + wide(residual), tolerance)
+
+
+@pytest.mark.parametrize("size", TILE_SIZES, ids=str)
+def test_derivatives_in_tf32(rng, size):
+    m, k, n = size
+    primals, tangents = (
+        [normal(rng, s, scale=k**-0.25) for s in ((m, k), (k, n), n)] for _ in "ab"
+    )
+    directions = tangents, normal(rng, (m, n))
+    ours = partial(matmul_sigmoid, implementation=OURS)
+    assert_close(
+        derivatives(lambda a, b, bias: ours(a, b, bias=bias), primals, *directions),
+        reference.derivatives(lambda a, b, c: (a @ b + c).sigmoid(), primals, *directions),
+        TF32,
+    )
+
+
+@pytest.mark.parametrize("implementation", [OURS, "xla"])
+@pytest.mark.parametrize(
+    "shapes",
+    [((16,), (16,), ()), ((16,), (3, 16, 8), (3, 8)), ((2, 1, 9, 24), (3, 24, 8), (2, 3, 9, 8))],
+    ids=str,
+)
+def test_a_residual_alone_has_the_result_s_shape(rng, implementation, shapes):
+    def ours(a, b, y):
+        return exact(a, b, residual=y, implementation=implementation)
+
+    check(rng, ours, lambda a, b, y: a @ b + y, shapes, "float32")
+
+
+@pytest.mark.default_flags
+def test_a_donated_operand_as_the_residual(rng):
+    side = 2048 if PLATFORM == "cuda" else 40
+    x, w = normal(rng, (side, side), "bfloat16"), normal(rng, (side, side), "bfloat16", side**-0.5)
+    y = jax.jit(lambda x, w: exact(x, w, residual=x), donate_argnums=0)(jnp.array(x), w)
+    assert_close(y, wide(x) @ wide(w) + wide(x))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("size", GATED_TILE_SIZES, ids=str)
+def test_linear_glu_with_a_limit(rng, dtype, size):
+    """The sums are small whole numbers, so that no rounding moves one across the limit."""
+    (m, k, n), options = size, {"activation": "quick_gelu", "limit": 2, "value_offset": 1}
+    x, w = (rng.integers(-1, 2, s) * (rng.random(s) < 3 * k**-0.5) for s in ((m, k), (k, 2 * n)))
+    primals = [a.astype(dtype) for a in (x, w, rng.integers(-2, 3, 2 * n))]
+    directions = [normal(rng, a.shape, dtype) for a in primals], normal(rng, (m, n), dtype)
+    value, *rest = derivatives(
+        lambda x, w, bias: exact_glu(x, w, bias=bias, **options), primals, *directions
+    )
+    expected_value, *expected_rest = reference.derivatives(
+        lambda x, w, bias: reference.glu(x @ w + bias, **options), primals, *directions
+    )
+    assert_close(value, expected_value)
+    assert_close(rest, expected_rest, max(1e-5, 2 * float(jnp.finfo(dtype).eps)))
 
 
 @pytest.mark.parametrize(("activation", "dtype"), EPILOGUES)
@@ -326,10 +419,12 @@ def test_a_pre_activation_that_nothing_reads_is_not_written():
         ((65, 64, 64), "bfloat16", {"activation": "relu"}, True),
         ((8, 4096, 4096), "float16", {"activation": "relu"}, True),
         ((8, 512, 512), "float16", {"activation": "relu"}, False),
-        ((4096, 1024, 288), "bfloat16", {"bias": True}, True),
-        ((4096, 96, 288), "bfloat16", {"bias": True}, True),
-        ((4096, 96, 288), "bfloat16", {"bias": True, "activation": "relu"}, True),
+        ((4096, 96, 288), "bfloat16", {"bias": "float32"}, True),
+        ((4096, 96, 288), "bfloat16", {"bias": "bfloat16"}, False),
+        ((4096, 96, 288), "bfloat16", {"bias": "bfloat16", "activation": "relu"}, True),
+        ((16384, 1024, 2048), "bfloat16", {"bias": "bfloat16"}, True),
         ((4096, 4096, 4096), "float32", {}, False),
+        ((4096, 1024, 512), "float32", {"bias": "float32"}, False),
         ((4096, 1024, 512), "float32", {"activation": "relu"}, True),
         ((512, 1024, 4096), "float32", {"activation": "relu"}, False),
         ((1024, 1024, 1024), "float32", {"precision": "highest"}, True),
@@ -339,10 +434,48 @@ def test_a_pre_activation_that_nothing_reads_is_not_written():
 )
 def test_none_chooses_the_kernel_on_hopper_where_it_pays(size, dtype, options, pays):
     m, k, n = size
-    options = {**options, "bias": np.ones(n, np.float32) if "bias" in options else None}
+    options = {**options, "bias": np.ones(n, options["bias"]) if "bias" in options else None}
     may_be_hopper = is_hopper() or (PLATFORM == "cpu" and LIBRARIES["cuda"].has_sm90)
     text = cuda_text(partial(matmul, **options), (m, k), (k, n), dtype=dtype)
     assert ("jaxkern_matmul" in text) == (pays and may_be_hopper)
+
+
+@pytest.mark.parametrize("platform", ["cuda", "cpu"])
+@pytest.mark.parametrize("activation", [None, "silu"])
+def test_the_formula_writes_no_float32_product_on_a_gpu(platform, activation):
+    def f(a, b, bias, residual):
+        return matmul(
+            a, b, bias=bias, activation=activation, residual=residual, implementation="xla"
+        )
+
+    arrays = [np.ones(shape, jnp.bfloat16) for shape in ((3, 5), (5, 7), 7, (3, 7))]
+    products = re.findall(
+        r"dot_general.*-> tensor<3x7x(\w+)>", lower_for(platform, f, *arrays).as_text()
+    )
+    assert products == ["bf16" if platform == "cuda" else "f32"]
+
+
+@pytest.mark.parametrize("activation", [None, "silu"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_the_formula_is_as_exact_as_plain_jax(rng, activation, dtype):
+    def ours(a, b, bias, y):
+        return matmul(a, b, bias=bias, activation=activation, residual=y, implementation="xla")
+
+    f = reference.ACTIVATIONS.get(activation, lambda z: z)
+    shapes = (4000, 72), (72, 40), 40, (4000, 40)
+    primals, tangents = ([normal(rng, s, dtype, 0.3) for s in shapes] for _ in range(2))
+    directions = tangents, 1 + normal(rng, shapes[-1], dtype, 0.1)  # so that the bias's sum is long
+    assert_close(
+        derivatives(ours, primals, *directions),
+        reference.derivatives(lambda a, b, c, y: f(a @ b + c) + y, primals, *directions),
+        2 * float(jnp.finfo(dtype).eps),
+    )
+
+
+@pytest.mark.gpu
+def test_a_row_of_matmul_shared_does_not_depend_on_the_others(rng):
+    a, b = normal(rng, (4096, 520)), normal(rng, (520, 4096))
+    assert_same_bits(matmul_shared(a, b)[:3], matmul_shared(a[:3], b))
 
 
 MISTAKES = {
@@ -467,6 +600,12 @@ GLU = partial(linear_glu, activation="silu")
             TypeError,
             "bias of dtype complex64 cannot be added",
         ),
+        (
+            lambda: matmul(A, W, residual=np.ones(4)),
+            ValueError,
+            r"residual must have shape \(2, 4\)",
+        ),
+        (lambda: GLU(A, W, limit=-1), ValueError, "limit must be positive"),
         (lambda: matmul(A, W, activation="gelu"), ValueError, "ambiguous"),
         (lambda: matmul(A, W, precision="best"), ValueError, "[Pp]recision"),
         (
@@ -489,9 +628,12 @@ def test_bad_arguments(attempt, error, message):
 @pytest.mark.parametrize("activation", reference.ACTIVATIONS)
 @pytest.mark.parametrize("has_bias", [False, True])
 def test_gradients_are_finite_at_huge_pre_activations(activation, has_bias):
-    w, bias = jnp.array([[-1e20, 1e20]]), jnp.zeros(2) if has_bias else None
+    top, slope = (
+        (2.0**60, 2.0**61) if activation == "squared_relu" else (1e20, activation != "sigmoid")
+    )
+    w, bias = jnp.array([[-1e20, top]]), jnp.zeros(2) if has_bias else None
     f = partial(exact, jnp.ones((1, 1)), bias=bias, activation=activation)
-    np.testing.assert_array_equal(jax.grad(lambda w: f(w).sum())(w), [[0, activation != "sigmoid"]])
+    np.testing.assert_array_equal(jax.grad(lambda w: f(w).sum())(w), [[0, slope]])
 
 
 def test_value_and_gate_weights_on_a_leading_axis_are_a_batch(rng):

@@ -44,7 +44,6 @@ struct Grid {
   int64_t blocks;
   dim3 threads;
   size_t shared_bytes = 0;
-  unsigned cluster = 1;
 };
 
 template <class... Parameters, class... Arguments>
@@ -66,10 +65,6 @@ void launch(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream,
   config.blockDim = grid.threads;
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = stream;
-  cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
-  cluster.val.clusterDim = {grid.cluster, 1, 1};
-  config.attrs = &cluster;
-  config.numAttrs = grid.cluster > 1;
   check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 

@@ -264,11 +264,10 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   Header<T>& header = *reinterpret_cast<Header<T>*>(shared);
   const Plan& plan = p.plan;
   char* const stages = shared + Plan::kHeaderBytes;
-  const WeightRing weights{stages, header.weights, 1, plan.weights.stages,
-                           plan.weights.stage_bytes};
-  const TileRing activated{stages + plan.weights.bytes(), header.activated, 1,
-                           plan.activated.stages, plan.activated.stage_bytes};
-  const TileRing raw{activated.stages + plan.activated.bytes(), header.raw, 1, plan.raw.stages,
+  const WeightRing weights{stages, header.weights, plan.weights.stages, plan.weights.stage_bytes};
+  const TileRing activated{stages + plan.weights.bytes(), header.activated, plan.activated.stages,
+                           plan.activated.stage_bytes};
+  const TileRing raw{activated.stages + plan.activated.bytes(), header.raw, plan.raw.stages,
                      plan.raw.stage_bytes};
   constexpr int kConsumerWarps = kConsumerThreads / kWarp;
   const int warp = __shfl_sync(kWholeWarp, threadIdx.y, 0);

@@ -62,7 +62,7 @@ struct Work {
   Position tile;
   int turn;  // which phase of y
 
-  __device__ __forceinline__ Work(const Parameters& p, int index) : tile(p.schedule.at(index, 0)) {
+  __device__ __forceinline__ Work(const Parameters& p, int index) : tile(p.schedule.at(index)) {
     const auto [quotient, remainder] = p.phase_columns.divide(tile.column);
     turn = quotient, tile.column = remainder;
   }
@@ -143,7 +143,7 @@ __device__ __forceinline__ void activate_signal(const Parameters& p, SignalRing 
   for (int index = blockIdx.x; index < p.schedule.count(); index += gridDim.x) {
     int kept = INT32_MAX;
     if (p.out.lengths) {
-      const Position tile = p.schedule.at(index, 0);
+      const Position tile = p.schedule.at(index);
       kept = int(p.out.length_of(tile.entry)) - tile.row + taps.before;
     }
 #pragma unroll 1
@@ -229,8 +229,8 @@ __global__ void __launch_bounds__(kBlockThreads<Tile, kIsLinear>, 1)
   extern __shared__ Header header[];
   const ForwardPlan& plan = p.plan;
   char* const stages = reinterpret_cast<char*>(header + 1);
-  SignalRing signal{stages, header->signal, 1, plan.signal.stages, plan.signal.stage_bytes};
-  WeightRing weights{stages + plan.signal.bytes(), header->weights, 1, plan.weights.stages,
+  SignalRing signal{stages, header->signal, plan.signal.stages, plan.signal.stage_bytes};
+  WeightRing weights{stages + plan.signal.bytes(), header->weights, plan.weights.stages,
                      plan.weights.stage_bytes};
   const int consumer = consumer_index(), warp = warp_index();
   if (threadIdx.x == 0) {

@@ -164,7 +164,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   cute::tma_store_fence();  // wgmma reads them as TMA would
   __syncthreads();
 
-  ChunkRing ring{reinterpret_cast<char*>(header + 1), header->barriers, 1, p.plan.ring.stages,
+  ChunkRing ring{reinterpret_cast<char*>(header + 1), header->barriers, p.plan.ring.stages,
                  p.plan.ring.stage_bytes};
   using Registers = RegisterShares<kConsumers, 40>;
   if (consumer < 0) {

@@ -8,8 +8,8 @@ namespace jaxkern::sm90 {
 // It needs aligned lines, sizes that TMA can address, and room to copy float32 operands.
 inline bool supports(const MatmulArgs& args) {
   const Epilogue& out = args.out;
-  for (const Matrix& matrix :
-       {args.a, args.b[0], args.b[1], out.bias[0], out.bias[1], out.y, out.z[0], out.z[1]}) {
+  for (const Matrix& matrix : {args.a, args.b[0], args.b[1], out.bias[0], out.bias[1], out.y,
+                               out.z[0], out.z[1], out.residuals[0]}) {
     if (widest_unit(matrix.data, 2 * matrix.pitch, 2 * out.n) < 16) return false;
   }
   // TMA's coordinates are 32 bits, and the operands of 3xTF32 are twice as long.

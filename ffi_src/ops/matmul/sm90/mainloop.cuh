@@ -14,73 +14,69 @@ struct Parameters {
   CUtensorMap a, b[2];
   EpilogueMaps results;
   Schedule schedule;
-  int cluster;  // its size: 1 or 2
   int steps;
   int a_lines;  // that TMA fills in a box. The others belong to no row of the result.
   bool a_transposed, b_transposed, a_batched, b_batched;
   Epilogue out;
 };
 
-// One step along the sum: a line of each row and column.
+// One step along the sum: some lines of each row and column.
 template <class Tile>
 struct Stage {
-  Box a[Tile::kParts][Tile::kBoxesDown], b[Tile::kParts][Tile::kBoxesAcross];
+  Box a[Tile::kLines][Tile::kBoxesDown], b[Tile::kLines][Tile::kBoxesAcross];
 };
 
 template <class Tile>
 using TileRing = Ring<Stage<Tile>, Tile::kStages>;
 
-// The producer's part of one tile, run by a single thread. `rank` is its block's in the cluster.
-template <class T, class Tile>
-__device__ __forceinline__ void load_tile(const Parameters& p, Position tile, int rank,
-                                          TileRing<Tile>& ring) {
-  constexpr int kDepth = kLineElements<T>, kHalf = Tile::kBoxesAcross / 2;
-  int k = tile.split * p.steps * Tile::kParts * kDepth;
-  for (int step = 0; step < p.steps; ++step, ring.advance()) {
-    Stage<Tile>& stage = ring.stage();
-    LoadBarrier& landed = ring.reserve(sizeof(stage.b) + sizeof(stage.a) / kBox * p.a_lines);
-#pragma unroll
-    for (int part = 0; part < Tile::kParts; ++part, k += kDepth) {
-#pragma unroll
-      for (int box = 0; box < Tile::kBoxesDown; ++box) {
-        const int row = tile.row + box * kBox, entry = p.a_batched ? tile.entry : 0;
-        tma_load(p.a, landed, &stage.a[part][box],
-                 {p.a_transposed ? row : k, p.a_transposed ? k : row, entry});
-      }
-#pragma unroll
-      for (int box = 0; box < Tile::kBoxesAcross; ++box) {
-        // A gated tile has the value's columns in its left half and the gate's in its right.
-        const int side = p.out.gated() && box >= kHalf;
-        const int column = tile.column + (box - side * kHalf) * kBox;
-        const int entry = p.b_batched ? tile.entry : 0;
-        const Corner from{p.b_transposed ? k : column, p.b_transposed ? column : k, entry};
-        if (p.cluster == 1) {
-          tma_load(p.b[side], landed, &stage.b[part][box], from);
-        } else if (box % 2 == rank) {
-          tma_multicast(p.b[side], landed, &stage.b[part][box], from, /*blocks=*/0b11);
-        }
-      }
-    }
+// Calls `f.template operator()<kA, kB>()` for the way that the operands lie.
+template <class T, class F>
+__device__ __forceinline__ void dispatch_order(const Parameters& p, F f) {
+  if constexpr (!Element<T>::kMayBeMnMajor) {
+    f.template operator()<Major::K, Major::K>();
+  } else if (p.a_transposed) {
+    p.b_transposed ? f.template operator()<Major::MN, Major::K>()
+                   : f.template operator()<Major::MN, Major::MN>();
+  } else {
+    p.b_transposed ? f.template operator()<Major::K, Major::K>()
+                   : f.template operator()<Major::K, Major::MN>();
   }
 }
 
-// A consumer warpgroup's part of one tile. One step's products stay in flight while the next start.
-template <class T, Major kA, Major kB, class Tile, int kCount, class F>
-__device__ __forceinline__ void multiply_tile(float (&sums)[kCount], int box_row, int steps,
-                                              TileRing<Tile>& ring, F on_issued) {
-  const Descriptor<kA> a(&ring.stages->a[0][box_row]);
-  const Descriptor<kB> b(ring.stages->b[0]);
+// A consumer warpgroup's part of one tile. One step's products stay in flight while the next start,
+// and during `meanwhile(is_last_step)`. That follows the last step, and any step if `is_busy()`.
+template <class T, class Tile, int kCount, class F, class G>
+__device__ __forceinline__ void multiply_tile(const Parameters& p, float (&sums)[kCount],
+                                              int box_row, TileRing<Tile>& ring, F is_busy,
+                                              G meanwhile) {
+  const auto place = [](const Box& box) {  // the shuffle keeps it from being worked out each step
+    return __shfl_sync(kWholeWarp, Descriptor<Major::K>(&box).place(), 0);
+  };
+  const uint32_t a = place(ring.stages->a[0][box_row]), b = place(ring.stages->b[0][0]);
   fence(sums);
+  int step = 0;
+  do {
+    const int stop = is_busy() ? step + 1 : p.steps;
+    dispatch_order<T>(p, [&]<Major kA, Major kB>() {
 #pragma unroll 1
-  for (int step = 0; step < steps; ++step, ring.advance()) {
-    const int stage = ring.acquire();
-    cute::warpgroup_arrive();
-    wgmma<T>(sums, a + stage, b + stage, step > 0);
-    cute::warpgroup_commit_batch();
-    cute::warpgroup_wait<1>();
-    if (step > 0) ring.release_previous();
-  }
-  on_issued();
+      do {
+        const uint32_t stage = unsigned(ring.acquire()) / kChunkBytes;
+        cute::warpgroup_arrive();
+#pragma unroll
+        for (int line = 0; line < Tile::kLines; ++line) {
+          const uint32_t boxes = line * kBoxBytes / kChunkBytes;
+          wgmma<T>(sums, Descriptor<kA>::at(a + stage + boxes * Tile::kBoxesDown),
+                   Descriptor<kB>::at(b + stage + boxes * Tile::kBoxesAcross),
+                   line > 0 || step > 0);
+        }
+        cute::warpgroup_commit_batch();
+        cute::warpgroup_wait<1>();
+        if (step > 0) ring.release_previous();
+        ring.advance();
+      } while (++step < stop);
+    });
+    meanwhile(step == p.steps);
+  } while (step < p.steps);
   cute::warpgroup_wait<0>();
   fence(sums);
   ring.release_previous();
