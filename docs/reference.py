@@ -1,12 +1,14 @@
 """Writes reference.md from the signatures and docstrings: `python docs/reference.py`."""
 
 import inspect
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import jaxkern
+from jaxkern import extend
 from jaxkern.models import bigvgan
 
 INTRODUCTION = """\
@@ -15,6 +17,8 @@ INTRODUCTION = """\
 The names on this page are public, and so are the commands `jaxkern`, `jaxkern bench`,
 `jaxkern vocode`, and `python -m jaxkern.bench.NAME` for `markdown`, `serving` and `vocoder`. They
 keep working in later releases. Anything else, such as the modules under `jaxkern.ops`, may move.
+
+[Your own kernels](extending.md) lists what is public in C++ and CMake.
 
 `python docs/reference.py` writes this page from the docstrings. `help()` shows their examples too.
 """
@@ -25,7 +29,8 @@ def signature(f: Any) -> str:
     full = inspect.signature(f)
     parameters = [p.replace(annotation=p.empty) for p in full.parameters.values()]
     text = str(full.replace(parameters=parameters, return_annotation=full.empty))
-    return text.replace("<class 'jax.numpy.float32'>", "jnp.float32").replace("self, ", "")
+    text = re.sub(r"dtype\('?(\w+)'?\)|<class 'jax.numpy.(\w+)'>", r"jnp.\1\2", text)
+    return text.replace("self, ", "")
 
 
 def description(f: Any) -> Iterator[str]:
@@ -56,7 +61,7 @@ def entry(name: str, f: Any) -> Iterator[str]:
         for key, member in vars(f).items():
             if isinstance(member, property):
                 yield from (f"### {name}.{key}", *description(member))
-            elif key == "__call__" or not key.startswith(("_", "tree_")):
+            elif callable(member) and (key == "__call__" or not key.startswith(("_", "tree_"))):
                 yield from entry(f"{name}.{key}", member)
 
 
@@ -67,7 +72,8 @@ def section(module: ModuleType) -> Iterator[str]:
 
 
 def render() -> str:
-    return "\n\n".join([INTRODUCTION.strip(), *section(jaxkern), *section(bigvgan)]) + "\n"
+    sections = [block for module in (jaxkern, bigvgan, extend) for block in section(module)]
+    return "\n\n".join([INTRODUCTION.strip(), *sections]) + "\n"
 
 
 if __name__ == "__main__":

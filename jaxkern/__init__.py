@@ -1,5 +1,6 @@
 """Fused CUDA kernels for JAX that work under `jit`, `grad`, `jvp`, `vmap` and sharding."""
 
+from jaxkern import extend as extend
 from jaxkern._core.export import export_checks
 from jaxkern.ops.add import add
 from jaxkern.ops.conv import conv1d, conv_transpose1d

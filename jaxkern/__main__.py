@@ -12,15 +12,19 @@ import jax
 from rich.console import Console
 from rich.progress import Progress
 
-from jaxkern._core.library import LIBRARIES
+from jaxkern._core.library import BINARIES
 from jaxkern.bench import losses, report, runner
 from jaxkern.bench.case import TRAINING, Case
 from jaxkern.bench.cases import SUITES
 from jaxkern.bench.timer import on_gpu
+from jaxkern.extend import cmake_dir, include_dir
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parse(argv)
+    if options.folder:
+        print(options.folder)
+        return 0
     if problem := _why_no_backend():
         print(f"jaxkern: {problem}", file=sys.stderr)
         return 1
@@ -42,8 +46,8 @@ def _measure(options: argparse.Namespace) -> int:
     for key, value in environment.items():
         console.print(f"{key + ':':14}{value}", soft_wrap=True)
 
-    library = LIBRARIES["cuda" if on_gpu() else "cpu"]
-    if obstacle := library.obstacle(jax.local_devices() if on_gpu() else []):
+    binary = BINARIES["cuda" if on_gpu() else "cpu"]
+    if obstacle := binary.obstacle(jax.local_devices() if on_gpu() else []):
         print(f"jaxkern: no kernels for this device: {obstacle}", file=sys.stderr)
         return 1
 
@@ -88,6 +92,9 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         description="Say what is built, then check and time every op, forward and under grad.",
     )
     parser.add_argument("--version", action="version", version=report.version("jaxkern"))
+    for flag, folder in {"--cmake-dir": cmake_dir(), "--include-dir": include_dir()}.items():
+        text = "print that folder, for building an extension"
+        parser.add_argument(flag, dest="folder", action="store_const", const=folder, help=text)
     commands = parser.add_subparsers(dest="command")
     _add_vocode(commands.add_parser("vocode", help="turn audio or mel frames into audio"))
     bench = commands.add_parser("bench", help="run the full tables")

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import naive
-from jaxkern._core.library import LIBRARIES
+from jaxkern._core.library import BINARIES
 from support import jit_reference, kernels_in, lower_for, normal
 
 
@@ -56,21 +56,31 @@ class Subject:
         def using(implementation):
             return build(partial(self.row.function, implementation=implementation))
 
-        def assert_route(program, kernels):
-            optional = self.row.fused - kernels  # a derivative's program may also have a plain call
-            assert kernels_in(program) - optional == kernels - set(without)
-
-        on_gpu = (mesh_devices() if mesh else jax.devices())[0].platform == "gpu"
-        platform = "cuda" if on_gpu or naive.IN_USE.value else "cpu"
-        implementation, kernels = self.row.route(passes, platform, mesh)
+        implementation, kernels = self.route(passes, mesh)
         compiled = jax.jit(using(implementation)).lower(*arrays).compile()
         self.row.assert_close(compiled(*arrays), jit_reference(using("xla"))(*arrays))
-        assert_route(compiled, kernels)
-        # Where the two routes differ, a CPU runs both. Elsewhere a lowering shows the GPU's.
-        if LIBRARIES["cuda"].kernels and not on_gpu and ("cpu" not in self.row.formula_on or mesh):
-            implementation, kernels = self.row.route(passes, "cuda", mesh)
-            assert_route(lower_for("cuda", using(implementation), *arrays), kernels)
+        self.assert_route(kernels_in(compiled), kernels - set(without))
+        self.assert_cuda_route(build, passes, arrays, mesh, without)
         return compiled
+
+    def route(self, passes, mesh):
+        return self.row.route(passes, "cuda" if on_gpu(mesh) or naive.IN_USE.value else "cpu", mesh)
+
+    def assert_route(self, actual, expected):
+        optional = self.row.fused - expected  # a derivative's program may also have a plain call
+        assert actual - optional == expected
+
+    def assert_cuda_route(self, build, passes, arrays, mesh, without=()):
+        """Where the two routes differ, a CPU runs both. Elsewhere a lowering shows the GPU's."""
+        is_run = on_gpu(mesh) or ("cpu" in self.row.formula_on and not mesh)
+        if BINARIES["cuda"].kernels and not is_run:
+            implementation, kernels = self.row.route(passes, "cuda", mesh)
+            f = build(partial(self.row.function, implementation=implementation))
+            self.assert_route(kernels_in(lower_for("cuda", f, *arrays)), kernels - set(without))
+
+
+def on_gpu(mesh):
+    return (mesh_devices() if mesh else jax.devices())[0].platform == "gpu"
 
 
 def with_value(transform):

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxkern._core.library import LIBRARIES
+from jaxkern._core.library import BINARIES
 
 FLOATS = ["float32", "bfloat16", "float16"]
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
@@ -51,12 +51,12 @@ TF32 = 4e-3
 
 implementations = pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 layouts = pytest.mark.parametrize("channel_axis", [-1, -2], ids=["last", "first"])
-needs_cuda_build = pytest.mark.skipif(not LIBRARIES["cuda"].kernels, reason="a CPU-only build")
+needs_cuda_build = pytest.mark.skipif(not BINARIES["cuda"].kernels, reason="a CPU-only build")
 
 
 def is_hopper():
     capability = getattr(jax.devices()[0], "compute_capability", None)
-    return capability == "9.0" and LIBRARIES["cuda"].has_sm90
+    return capability == "9.0" and BINARIES["cuda"].has_sm90
 
 
 # Whether a test with `every_kernel` gets the calls of a Hopper.

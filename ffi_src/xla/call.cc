@@ -3,8 +3,9 @@
 
 #include <algorithm>
 
+#include "jaxkern/abi.h"
+#include "manifest.h"
 #include "xla/ffi/api/ffi.h"
-#include "xla/manifest.h"
 
 namespace ffi = xla::ffi;
 
@@ -147,7 +148,7 @@ std::function<XLA_FFI_Error*(XLA_FFI_CallFrame*)> make_handler(const char* name,
   const auto run = [=](auto context, ffi::RemainingArgs operands, ffi::RemainingRets results,
                        ffi::Dictionary attributes) {
     const auto explain = [&](const std::exception& error) {
-      return std::string("jaxkern ") + name + ": " + error.what();
+      return std::string(JAXKERN_LIBRARY " ") + name + ": " + error.what();
     };
     try {
       const Call::Frame frame{to_executor(context), operands, results, attributes};
@@ -171,9 +172,10 @@ void add_target(const char* name, int version, Handler handler) {
   targets().push_back({name, version, handler});
 }
 
-// The library's one exported symbol. Its name changes with the layout, since Python that runs in a
-// checkout may find the libraries of an earlier installation.
-extern "C" [[gnu::visibility("default")]] void jaxkern_manifest_v2(Manifest* manifest) {
+// The library's two exported symbols. Python calls the second only if it agrees with the first.
+extern "C" [[gnu::visibility("default")]] int jaxkern_abi_version() { return kAbiVersion; }
+
+extern "C" [[gnu::visibility("default")]] void jaxkern_manifest(Manifest* manifest) {
   *manifest = {XLA_FFI_API_MAJOR,
                XLA_FFI_API_MINOR,
                kDescription,

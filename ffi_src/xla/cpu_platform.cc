@@ -1,4 +1,4 @@
-#include "xla/manifest.h"
+#include "manifest.h"
 
 namespace jaxkern {
 

@@ -3,7 +3,7 @@
 #include <thread>
 
 #include "jaxkern/cuda/launch.cuh"
-#include "xla/manifest.h"
+#include "manifest.h"
 
 namespace jaxkern {
 namespace {

@@ -11,6 +11,7 @@ from jax.core import ShapedArray
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
+from jaxkern._core.core_axes import Core
 from jaxkern._core.manifest import Target
 from jaxkern._core.origins import before_repeating, before_reshapes, is_donated
 from jaxkern._core.overlap import apart, apart_from
@@ -31,9 +32,11 @@ class CustomCall:
     """How one equation runs as a kernel.
 
     Attributes:
-        attributes: What the binding reads. Python integers arrive as int64, and floats as float32.
-        axis: The one axis that the kernel needs whole, counted from the end, or None.
-        gathers: Whether the kernel is worth gathering that axis for, if it is sharded.
+        attributes: What the binding reads. Python integers arrive as int64, floats as float32,
+            and tuples as arrays of those.
+        axis: The last axis that the kernel needs whole, counted from the end, or None.
+        span: How many adjacent axes of the first operand it needs whole.
+        gathers: Whether the kernel is worth gathering those axes for, if they are sharded.
         workspaces: Scratch buffers, passed after the results.
         may_reuse: Operands whose buffer the first result takes if the caller donated it. The kernel
             must read each of their elements only to write the same element of the result.
@@ -50,6 +53,10 @@ class CustomCall:
     should_reuse: int | None = None
     may_repeat: Sequence[int] = ()
     gathers: bool = False
+    span: int = 1
+
+    def core(self, first: ShapedArray) -> Core:
+        return Core.of(first.ndim, self.axis, self.span)
 
     def is_splittable(self, ctx: mlir.LoweringRuleContext) -> bool:
         """XLA cuts all arrays of a call alike, so they must agree on every axis but `axis`."""
@@ -58,11 +65,11 @@ class CustomCall:
             (aval.ndim, *(n for i, n in enumerate(aval.shape, -aval.ndim) if i != self.axis))
             for aval in avals
         }
-        return len(others) == 1 and (self.axis is None or avals[0].ndim > 0)
+        return len(others) == 1 and self.span <= 1 and (self.axis is None or avals[0].ndim > 0)
 
 
 def emit(
-    ctx: mlir.LoweringRuleContext, target: Target, call: CustomCall, operands: Sequence[ir.Value]
+    ctx: mlir.LoweringRuleContext, target: str, call: CustomCall, operands: Sequence[ir.Value]
 ) -> Sequence[ir.Value]:
     operands = list(operands)
     inputs: list[Any] = list(ctx.avals_in)
@@ -101,7 +108,7 @@ def emit(
         options["operand_output_aliases"] = {reused[0]: 0}
         operands = apart_from(operands, reused[0], call.may_reuse)
 
-    lowering = jax.ffi.ffi_lowering(str(target), **options)
+    lowering = jax.ffi.ffi_lowering(target, **options)
     results: Any = lowering(
         ctx.replace(avals_in=inputs, avals_out=outputs), *operands, **attributes
     )
@@ -117,11 +124,17 @@ def call_target(
     target: Target, types: Sequence[Any], *operands: Array, **attributes: Any
 ) -> list[Array]:
     """The same call from traced code, for an op that rearranges its operands in JAX first."""
-    results = jax.ffi.ffi_call(str(target), types)(*operands, **_typed(attributes))
+    results = jax.ffi.ffi_call(target.full_name(), types)(*operands, **_typed(attributes))
     return [lax.optimization_barrier(result) for result in results]  # as `apart` does
 
 
 def _typed(attributes: Mapping[str, Any]) -> dict[str, Any]:
     """Whether or not x64 is on."""
     types: dict[type, Any] = {int: np.int64, float: np.float32}
-    return {k: types[type(v)](v) if type(v) in types else v for k, v in attributes.items()}
+
+    def typed(value: Any) -> Any:
+        if type(value) is tuple:
+            return np.array(value, types[float if float in map(type, value) else int])
+        return types[type(value)](value) if type(value) in types else value
+
+    return {name: typed(value) for name, value in attributes.items()}

@@ -7,8 +7,8 @@ A non-linear op f is three primitives, where J is its Jacobian at the primal ope
     cotangent  J.T @ cotangents    its transpose is the tangent again
 
 Only the primals are kept as residuals. The parameter `live` has a flag for each primal, and says
-which tangents come in or which cotangents go out, so zeros are never built. The derivatives of
-J itself, which only second order needs, come from the formula.
+which tangents come in or which cotangents go out, so zeros are never built. Integer results have
+neither. The derivatives of J itself, which only second order needs, come from the formula.
 """
 
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -18,89 +18,98 @@ from itertools import compress
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.core import ShapedArray
 from jax.interpreters import ad, partial_eval
 
+from jaxkern._core.core_axes import Weights
 from jaxkern._core.custom_call import CustomCall
-from jaxkern._core.explicit_mesh import Weights
 from jaxkern._core.kernel import Kernel
-from jaxkern._core.primitive import Formula, Operation
+from jaxkern._core.manifest import Target
+from jaxkern._core.primitive import Formula, Operation, Results
 
 Mask = tuple[bool, ...]
 
 
 def nonlinear(
     name: str,
+    targets: Sequence[Target | None],
     *,
     formula: Formula,
-    results: Callable[..., Sequence[ShapedArray]],
+    results: Results,
     plan: Callable[..., CustomCall],
-    cotangent_workspaces: Callable[..., Sequence[ShapedArray]] = lambda *_, **__: (),
-    weights: Collection[int] = (),
-    versions: tuple[int, int, int] = (1, 1, 1),
+    weights: Collection[int],
+    **source: Any,
 ) -> Kernel:
-    """Defines the kernels `name`, `name_tangent` and `name_cotangent` of an op with float results.
+    """Defines the three primitives, and returns the primal. The keywords are `Kernel`'s.
 
-    The arguments are `Kernel`'s and describe the primal. `cotangent_workspaces` also takes `live`.
-    `weights` are the operands that all rows share: the cotangent kernel sums theirs over the rows.
-    `versions` has one for each kernel.
+    Args:
+        targets: The kernel of each, or None where the formula serves.
+        plan: Takes a target, the primals' types, the parameters and, for a derivative, `live`.
+        weights: The operands that all rows share. The cotangent kernel sums theirs over the rows.
     """
+
+    def floats(*primals: Array, **params: Any) -> Sequence[Array]:
+        return list(filter(is_inexact, formula(*primals, **params)))
 
     def tangent_formula(*operands: Array, live: Mask, **params: Any) -> Sequence[Array]:
         primals, tangents = operands[: len(live)], operands[len(live) :]
-        return _jvp_in(live, partial(formula, **params), primals, tangents)
+        return _jvp_in(live, partial(floats, **params), primals, tangents)
 
     def cotangent_formula(*operands: Array, live: Mask, **params: Any) -> Sequence[Array]:
         primals, cotangents = operands[: len(live)], operands[len(live) :]
-        restricted = _restrict(partial(formula, **params), primals, live)
+        restricted = restrict(partial(floats, **params), primals, live)
         return jax.vjp(restricted, *compress(primals, live))[1](list(cotangents))
 
-    def derivative_plan(*avals: ShapedArray, live: Mask, **params: Any) -> CustomCall:
-        call = plan(*avals[: len(live)], **params)
+    def derivative_plan(target: Any, *avals: ShapedArray, live: Mask, **params: Any) -> CustomCall:
+        call = plan(target, *avals[: len(live)], live=live, **params)
         bits = sum(flag << index for index, flag in enumerate(live))
         return replace(call, attributes={**call.attributes, "live": bits})
 
     def tangent_plan(*avals: ShapedArray, live: Mask, **params: Any) -> CustomCall:
-        call = derivative_plan(*avals, live=live, **params)
+        call = derivative_plan(targets[1], *avals, live=live, **params)
         tangents = enumerate(compress(range(len(live)), live), len(live))
         repeating = [index for index, primal in tangents if primal in call.may_repeat]
         return replace(call, may_repeat=[*call.may_repeat, *repeating])
-
-    def cotangent_plan(*avals: ShapedArray, live: Mask, **params: Any) -> CustomCall:
-        workspaces = cotangent_workspaces(*avals[: len(live)], live=live, **params)
-        return replace(derivative_plan(*avals, live=live, **params), workspaces=workspaces)
 
     def live_weights(live: Mask, start: int = 0) -> list[int]:
         """The weights' positions among the live derivatives."""
         numbered = enumerate(compress(range(len(live)), live), start)
         return [position for position, index in numbered if index in weights]
 
-    primal = Kernel(
-        name,
+    def define(target: Target | None, suffix: str, **rules: Any) -> Kernel:
+        if target is None:
+            return Kernel(name + suffix, version=None, **rules, **source)
+        return Kernel(target.name, version=target.version, **rules, **source)
+
+    primal = define(
+        targets[0],
+        "",
         formula=formula,
         results=results,
-        plan=plan,
+        plan=partial(plan, targets[0]),
         weights=lambda **_: Weights(weights),
-        version=versions[0],
     )
-    tangent = Kernel(
-        f"{name}_tangent",
+    tangent = define(
+        targets[1],
+        "_tangent",
         formula=tangent_formula,
-        results=lambda *avals, live, **params: results(*avals[: len(live)], **params),
+        results=lambda *avals, live, **params: list(
+            filter(is_inexact, results(*avals[: len(live)], **params))
+        ),
         plan=tangent_plan,
         weights=lambda live, **_: Weights([*weights, *live_weights(live, len(live))]),
-        version=versions[1],
     )
-    cotangent = Kernel(
-        f"{name}_cotangent",
+    cotangent = define(
+        targets[2],
+        "_cotangent",
         formula=cotangent_formula,
         results=lambda *avals, live, **_: [
             a.update(weak_type=False) for a in compress(avals, live)
         ],
-        plan=cotangent_plan,
+        plan=partial(derivative_plan, targets[2]),
         weights=lambda live, **_: Weights(weights, live_weights(live)),
-        version=versions[2],
     )
     ad.primitive_jvps[primal] = partial(_primal_jvp, primal, tangent)
     ad.primitive_jvps[tangent] = partial(_second_order_jvp, tangent, True)
@@ -109,6 +118,10 @@ def nonlinear(
     ad.primitive_transposes[cotangent] = partial(_transpose_cotangent, tangent)
     partial_eval.dce_rules[cotangent] = _drop_unused_cotangents
     return primal
+
+
+def is_inexact(array: Any) -> bool:
+    return jnp.issubdtype(array.dtype, jnp.inexact)
 
 
 def nonzero(tangents: Sequence[Any]) -> tuple[Mask, list[Array]]:
@@ -126,7 +139,7 @@ def jvp_through(
 ) -> tuple[Any, Any]:
     """A JVP rule that differentiates `f` in the primitive's place."""
     live, present = nonzero(tangents)
-    restricted = _restrict(partial(f, **params), primals, live)
+    restricted = restrict(partial(f, **params), primals, live)
     return jax.jvp(restricted, list(compress(primals, live)), present)
 
 
@@ -153,7 +166,7 @@ def _narrow(live: Mask, kept: Iterable[bool]) -> Mask:
     return tuple(_merge(live, kept, live))
 
 
-def _restrict(f: Formula, operands: Sequence[Array], mask: Mask) -> Formula:
+def restrict(f: Formula, operands: Sequence[Array], mask: Mask) -> Formula:
     """`f` as a function of the masked operands alone."""
     return lambda *chosen: f(*_merge(mask, chosen, operands))
 
@@ -162,7 +175,7 @@ def _jvp_in(
     mask: Mask, f: Formula, operands: Sequence[Array], tangents: Sequence[Array]
 ) -> Sequence[Array]:
     chosen = list(compress(operands, mask))
-    return jax.jvp(_restrict(f, operands, mask), chosen, list(tangents))[1]
+    return jax.jvp(restrict(f, operands, mask), chosen, list(tangents))[1]
 
 
 def _primal_jvp(
@@ -173,7 +186,11 @@ def _primal_jvp(
     **params: Any,
 ) -> tuple[Any, Any]:
     live, present = nonzero(tangents)
-    return primal.bind(*primals, **params), tangent.bind(*primals, *present, live=live, **params)
+    results = primal.bind(*primals, **params)
+    zeros = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
+    if not (present and any(mask := tuple(map(is_inexact, results)))):
+        return results, zeros
+    return results, _merge(mask, tangent.bind(*primals, *present, live=live, **params), zeros)
 
 
 def _second_order_jvp(

@@ -1,30 +1,15 @@
 """Runs a kernel that XLA cannot partition on each shard of an Explicit mesh."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax import Array, lax
 from jax.interpreters import mlir
 
+from jaxkern._core.core_axes import Core, Weights, without
 from jaxkern._core.custom_call import Uncovered
-from jaxkern._core.sharding import Spec, joint_spec, mesh_of, spec_of
-
-
-class Weights(NamedTuple):
-    """The arrays of a call that belong to all rows at once. They may have any rank.
-
-    Attributes:
-        operands: Those that every row reads, and that the kernel needs whole.
-        sums: The results that add up all rows, such as those operands' cotangents.
-    """
-
-    operands: Collection[int] = ()
-    sums: Collection[int] = ()
-
-
-def _rows(avals: Sequence[Any], weights: Collection[int]) -> list[Any]:
-    return [aval for index, aval in enumerate(avals) if index not in weights]
+from jaxkern._core.sharding import Spec, common_spec, mesh_of, spec_of
 
 
 def _mesh(ctx: Any) -> Any:
@@ -42,11 +27,12 @@ def explicit_mesh(ctx: Any) -> Any:
     return mesh
 
 
-def may_be_sharded(ctx: Any, axis: int | None, weights: Weights) -> bool:
-    """Whether an operand of a partitioned equation may be sharded along that axis."""
-    return axis is not None and any(
+def may_be_sharded(ctx: Any, core: Core, weights: Weights) -> bool:
+    """Whether an operand of a partitioned equation may be sharded along a core axis."""
+    return any(
         aval.shape[axis] != 1 and (spec_of(aval)[axis] or not _tells_shardings(_mesh(ctx)))
-        for aval in _rows(ctx.avals_in, weights.operands)
+        for aval in without(ctx.avals_in, weights.operands)
+        for axis in core.axes(aval.ndim)
     )
 
 
@@ -80,28 +66,30 @@ def lower_broadcasting(
     ctx: Any,
     f: Callable[..., Sequence[Array]],
     operands: Sequence[Any],
-    whole: int | None,
+    core: Core,
     weights: Weights,
 ) -> Any:
-    """Shards every operand and result alike, except along `whole`, where it has a size of 1, and if
-    it is among `weights`. There an operand is broadcast, and a result is a sum."""
-    rows = [*_rows(ctx.avals_in, weights.operands), *_rows(ctx.avals_out, weights.sums)]
-    joint = joint_spec(rows, whole)
+    """Shards every operand and result alike, except along its core, where it has a size of 1, and
+    if it is among `weights`. There an operand is broadcast, and a result is a sum."""
+    rows = [*without(ctx.avals_in, weights.operands), *without(ctx.avals_out, weights.sums)]
+    joint = common_spec([core.others(spec_of(aval)) for aval in rows])
+
+    def spec(aval: Any) -> Spec:
+        whole = [None] * len(core.axes(aval.ndim))
+        full = [*joint[: core.before], *whole, *joint[core.before :]]
+        return [None if n == 1 else axes for n, axes in zip(aval.shape, full, strict=True)]
 
     def specs(avals: Sequence[Any], unsharded: Collection[int]) -> list[Spec]:
-        return [
-            []
-            if index in unsharded
-            else [None if n == 1 else axes for n, axes in zip(aval.shape, joint, strict=True)]
-            for index, aval in enumerate(avals)
-        ]
+        return [[] if index in unsharded else spec(aval) for index, aval in enumerate(avals)]
 
     inputs, outputs = specs(ctx.avals_in, weights.operands), specs(ctx.avals_out, weights.sums)
     sums = [
-        tuple(name for name in jax.tree.leaves(joint) if name not in jax.tree.leaves(spec))
-        for spec in outputs
+        tuple(name for name in jax.tree.leaves(joint) if name not in jax.tree.leaves(output))
+        for output in outputs
     ]
-    if any(axes and a.dtype != "float32" for axes, a in zip(sums, ctx.avals_out, strict=True)):
+    # A weight's gradient is summed in its own dtype, as plain JAX sums it.
+    broadcast = without(list(zip(sums, ctx.avals_out, strict=True)), weights.sums)
+    if any(axes and aval.dtype != "float32" for axes, aval in broadcast):
         raise Uncovered("for a sum across shards that is not in float32")
 
     def summed(*shards: Array) -> list[Array]:

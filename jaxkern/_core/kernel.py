@@ -1,14 +1,16 @@
-"""Ops that treat all axes but one alike, and so need no rules for `vmap` or sharding."""
+"""Ops that treat all axes but their core alike, and so need no rules for `vmap` or sharding."""
 
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from jax import Array
+from jax.core import ShapedArray
 from jax.interpreters import batching, mlir
 
+from jaxkern._core.core_axes import Weights
 from jaxkern._core.custom_call import CustomCall, Uncovered, emit
-from jaxkern._core.explicit_mesh import Weights, lower_broadcasting, may_be_sharded
+from jaxkern._core.explicit_mesh import lower_broadcasting, may_be_sharded
 from jaxkern._core.partitioning import is_partitioned
 from jaxkern._core.primitive import Formula, Operation, Results
 
@@ -19,8 +21,8 @@ def off_cpu(platform: str, *_: Any, **__: Any) -> bool:
 
 
 class Kernel(Operation):
-    """Apart from any weights, its operands and results have one rank. Axes in its parameters count
-    from the end.
+    """Apart from any weights, its operands and results have the same independent axes. Axes in its
+    parameters count from the end.
 
     Args:
         plan: Takes the operands' types and the parameters, and returns the custom call. It may
@@ -30,6 +32,7 @@ class Kernel(Operation):
         weights: Takes the parameters, and says which arrays belong to all rows at once.
         pays: Takes the platform, then what `plan` takes. Where it is false, `implementation=None`
             runs the formula, which must then be as exact.
+        source: The rest of `Operation`'s arguments.
     """
 
     def __init__(
@@ -42,9 +45,9 @@ class Kernel(Operation):
         shared: Collection[int] = (),
         weights: Callable[..., Weights] = lambda **_: Weights(),
         pays: Callable[..., bool] = lambda *_, **__: True,
-        version: int = 1,
+        **source: Any,
     ) -> None:
-        super().__init__(name, formula=formula, results=results, version=version)
+        super().__init__(name, formula=formula, results=results, **source)
         self.plan, self.shared, self.weights, self.pays = plan, shared, weights, pays
 
     def batch(
@@ -73,12 +76,14 @@ class Kernel(Operation):
         if params["implementation"] is None and not self.pays(platform, *ctx.avals_in, **options):
             raise Uncovered("that is faster than XLA's")
         call = self.plan(*ctx.avals_in, **options)
+        target = self.target.full_name(self.library.name)
         if not is_partitioned(ctx):
-            return emit(ctx, self.target, call, operands)
-        weights = self.weights(**params)
+            return emit(ctx, target, call, operands)
+        weights, first = self.weights(**params), cast(ShapedArray, ctx.avals_in[0])
         may_choose = params["implementation"] is None and not call.gathers
-        if may_choose and may_be_sharded(ctx, call.axis, weights):
+        if may_choose and may_be_sharded(ctx, call.core(first), weights):
             raise Uncovered("that is sure not to gather an operand")
         if not weights.operands and call.is_splittable(ctx):
-            return emit(ctx, self.target, call, operands)
-        return lower_broadcasting(ctx, partial(self.bind, **params), operands, call.axis, weights)
+            return emit(ctx, target, call, operands)
+        per_shard = partial(self.bind, **params)
+        return lower_broadcasting(ctx, per_shard, operands, call.core(first), weights)

@@ -1,19 +1,34 @@
 """What a native library says about itself. The layouts are those of ffi_src/xla/manifest.h."""
 
 import ctypes
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+import jax
+
+ABI_VERSION = 3  # ffi_src/include/jaxkern/abi.h says what it covers
 
 
-class Target(NamedTuple):
-    """One version of a kernel's calling convention. Exported programs store it as `str(target)`."""
+@dataclass(frozen=True)
+class Target:
+    """A kernel of a library, as its `jaxkern::Target` names it in C++.
 
-    kernel: str
+    Args:
+        name: The name there.
+        version: The version there. Exported programs store both.
+        workspace: For a kernel that needs scratch memory. It takes the formula's arguments, with
+            a shape and a dtype in place of each array, and returns a `jax.ShapeDtypeStruct`.
+    """
+
+    name: str
     version: int = 1
+    _: KW_ONLY
+    workspace: Callable[..., jax.ShapeDtypeStruct] | None = field(default=None, compare=False)
 
-    def __str__(self) -> str:
-        return f"jaxkern_{self.kernel}_v{self.version}"
+    def full_name(self, library: str = "jaxkern") -> str:
+        """That of the custom call, as lowered programs show it."""
+        return f"{library}_{self.name}_v{self.version}"
 
 
 @dataclass(frozen=True)
@@ -27,6 +42,12 @@ class Support:
 
     obstacle: str | None = None
     sm90: bool = False
+
+
+def abi_version(shared_object: ctypes.CDLL) -> int | None:
+    """That of the headers which it was built with, if it says."""
+    function = getattr(shared_object, "jaxkern_abi_version", None)
+    return function() if function else None
 
 
 class _TargetEntry(ctypes.Structure):
@@ -53,9 +74,9 @@ class Manifest(ctypes.Structure):
     )
 
     @classmethod
-    def read(cls, path: Path) -> "Manifest":
+    def read(cls, shared_object: ctypes.CDLL) -> "Manifest":
         manifest = cls()
-        ctypes.CDLL(str(path)).jaxkern_manifest_v2(ctypes.byref(manifest))
+        shared_object.jaxkern_manifest(ctypes.byref(manifest))
         return manifest
 
     def handlers(self) -> dict[Target, Any]:

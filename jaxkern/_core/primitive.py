@@ -1,7 +1,7 @@
 """The primitive factory: eager calls, `vmap`, `shard_map`, and the choice of kernel or formula."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cache, partial
 from typing import Any, Literal
 
@@ -14,13 +14,15 @@ from jax.interpreters import ad, batching, mlir, xla
 
 from jaxkern._core.arguments import check_choice
 from jaxkern._core.custom_call import Uncovered
-from jaxkern._core.library import LIBRARIES
+from jaxkern._core.library import JAXKERN, Library
 from jaxkern._core.manifest import Target
 from jaxkern._core.platforms import is_offloaded, local_gpus, lower_per_platform
 
 Implementation = Literal["ffi", "xla"] | None
 Formula = Callable[..., Sequence[Array]]
 Results = Callable[..., Sequence[ShapedArray]]
+
+EVERYWHERE, CUDA_ALONE = ("cpu", "cuda"), ("cuda",)
 
 
 class Operation(Primitive):
@@ -29,14 +31,25 @@ class Operation(Primitive):
     Args:
         formula: Takes the operands and, by keyword, the parameters. Returns the results as a list.
         results: The same for their types.
-        version: Of the kernel's calling convention.
+        version: Of the kernel's calling convention. None if there is only the formula.
+        platforms: Those where the kernel should be, so that its absence is worth a warning.
     """
 
     multiple_results = True
 
-    def __init__(self, name: str, *, formula: Formula, results: Results, version: int = 1) -> None:
+    def __init__(
+        self,
+        name: str,
+        *,
+        formula: Formula,
+        results: Results,
+        version: int | None = 1,
+        library: Library = JAXKERN,
+        platforms: Collection[str] = EVERYWHERE,
+    ) -> None:
         super().__init__(name)
-        self.formula, self.target = formula, Target(name, version)
+        self.formula, self.has_kernel = formula, version is not None
+        self.target, self.library, self.platforms = Target(name, version or 0), library, platforms
         self.def_impl(partial(xla.apply_primitive, self))
         self.def_abstract_eval(lambda *avals, implementation, **params: results(*avals, **params))
         batching.fancy_primitive_batchers[self] = self._batch
@@ -74,7 +87,7 @@ class Operation(Primitive):
         **params: Any,
     ) -> Sequence[Array]:
         """Runs the kernel once for each entry. Given the choice, the formula is likely faster."""
-        if implementation is None:
+        if implementation is None or not self.has_kernel:
             return jax.vmap(partial(self.formula, **params), tuple(dims))(*operands)
 
         def one(entry: dict[int, Array]) -> Sequence[Array]:
@@ -129,29 +142,34 @@ class Operation(Primitive):
         **params: Any,
     ) -> Any:
         try:
-            self._check_available(platform, ctx, warn=implementation is None)
-            return self.lower(platform, ctx, operands, implementation=implementation, **params)
+            if self.has_kernel:
+                self._check_available(platform, ctx, warn=implementation is None)
+                return self.lower(platform, ctx, operands, implementation=implementation, **params)
         except Uncovered as why:
             if implementation == "ffi":
                 raise self._no_kernel(str(why)) from None
         return mlir.lower_fun(self.formula, multiple_results=True)(ctx, *operands, **params)
 
     def _check_available(self, platform: str, ctx: mlir.LoweringRuleContext, *, warn: bool) -> None:
-        if platform not in LIBRARIES:
+        if platform not in self.library.binaries:
             raise Uncovered("for this platform, only for CPU and CUDA")
         if platform != "cpu" and is_offloaded(ctx):
             raise Uncovered("for the part of a GPU's program that is offloaded to the host")
-        library = LIBRARIES[platform]
-        if obstacle := library.obstacle(local_gpus(ctx) if platform == "cuda" else []):
-            if warn:
-                _warn_once(f"jaxkern falls back to plain JAX for {platform}: {obstacle}")
-            raise Uncovered(f"for {platform}: {obstacle}")
-        if self.target not in library.targets:
+        binary = self.library.binaries[platform]
+        obstacle = binary.obstacle(local_gpus(ctx) if platform == "cuda" else [])
+        if not obstacle and self.target in binary.targets:
+            return
+        if platform not in self.platforms:
             raise Uncovered(f"for {platform}, where it is left to XLA")
+        obstacle = obstacle or binary.lack(self.target)
+        if warn:
+            _warn_once(f"{self.library.name} falls back to plain JAX for {platform}: {obstacle}")
+        raise Uncovered(f"for {platform}: {obstacle}")
 
     def _no_kernel(self, why: str) -> NotImplementedError:
         return NotImplementedError(
-            f"jaxkern has no {self.name} kernel {why}. implementation=None runs plain JAX instead."
+            f"{self.library.name} has no {self.name} kernel {why}. "
+            "implementation=None runs plain JAX instead."
         )
 
 

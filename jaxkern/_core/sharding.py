@@ -27,13 +27,19 @@ def spec_like(aval: ShapedArray, shape: Sequence[Any]) -> Spec:
 
 def joint_spec(avals: Sequence[ShapedArray], whole: int | None = None) -> Spec:
     """The sharding that arrays of one rank broadcast to, with the axis `whole` left unsharded."""
-    spec = []
-    for axis, entries in enumerate(zip(*map(spec_of, avals), strict=True), -avals[0].ndim):
-        named = set() if axis == whole else set(entries) - {None}
-        if len(named) > 1:
-            raise ValueError(f"operands are sharded differently on axis {axis}: {entries}")
-        spec.append(next(iter(named), None))
-    return spec
+    specs = map(spec_of, avals)
+    return common_spec(
+        [[None if n == whole else axes for n, axes in enumerate(s, -len(s))] for s in specs]
+    )
+
+
+def common_spec(specs: Sequence[Spec]) -> Spec:
+    common = []
+    for entries in zip(*specs, strict=True):
+        if len(named := set(entries) - {None}) > 1:
+            raise ValueError(f"operands are sharded differently on one axis: {entries}")
+        common.append(next(iter(named), None))
+    return common
 
 
 def mesh_of(avals: Sequence[ShapedArray]) -> Any:

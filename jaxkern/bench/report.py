@@ -10,7 +10,7 @@ import jax
 from rich import box
 from rich.table import Table
 
-from jaxkern._core.library import LIBRARIES
+from jaxkern._core.library import BINARIES
 from jaxkern.bench.runner import Result
 from jaxkern.bench.timer import on_gpu
 
@@ -23,7 +23,7 @@ def environment() -> dict[str, str]:
         "versions": ", ".join(
             [*map(version, ("jaxkern", "jax", "jaxlib")), f"Python {platform.python_version()}"]
         ),
-        **{f"{name} kernels": library.status for name, library in LIBRARIES.items()},
+        **{f"{name} kernels": binary.status for name, binary in BINARIES.items()},
         "date": datetime.date.today().isoformat(),
     }
 

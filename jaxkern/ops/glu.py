@@ -1,21 +1,18 @@
 """Gated units: a value times an activated gate."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax.numpy as jnp
 from jax import Array
-from jax.core import ShapedArray
 from jax.typing import ArrayLike
 
 from jaxkern._core.arguments import as_axis, as_flag, as_float, as_number
-from jaxkern._core.broadcasting import with_size
-from jaxkern._core.custom_call import CustomCall
-from jaxkern._core.derivatives import nonlinear
 from jaxkern._core.dispatch import jitted, operand
-from jaxkern._core.dtypes import arithmetic_dtype, unless_kernel_float
+from jaxkern._core.dtypes import arithmetic_dtype
+from jaxkern._core.library import JAXKERN
 from jaxkern._core.primitive import Implementation
-from jaxkern._core.sharding import joint_spec, result_type
+from jaxkern.extend import Op, Target
 from jaxkern.ops.activations import ACTIVATIONS, check_activation, weak_after
 
 
@@ -70,14 +67,14 @@ def glu(
         if operands[1].shape != shape:
             raise ValueError(f"gate must have x's shape {shape}, got {operands[1].shape}")
     dtype = jnp.result_type(*operands)
-    (y,) = _glu(
+    y = _glu(
         *(array.astype(dtype) for array in operands),
         activation=activation,
         axis=packed_axis,
+        packed=gate is None,
         gate_first=gate_first,
-        clamp=Clamp.checked(limit, value_offset),
+        **Clamp.checked(limit, value_offset).attributes,
         implementation=implementation,
-        uncovered=unless_kernel_float(dtype),
     )
     return weak_after(activation, y, x, gate)
 
@@ -148,7 +145,7 @@ class Clamp(NamedTuple):
         return cls(limit, value_offset)
 
     @property
-    def attributes(self) -> dict[str, float]:
+    def attributes(self) -> dict[str, Any]:
         return {name: value for name, value in self._asdict().items() if value}
 
     def apply(self, value: Array, gate: Array) -> tuple[Array, Array]:
@@ -162,27 +159,25 @@ NO_CLAMP = Clamp()
 
 
 def _formula(
-    *operands: Array, activation: str, axis: int | None, gate_first: bool, clamp: Clamp
-) -> list[Array]:
+    *operands: Array,
+    activation: str,
+    axis: int | None,
+    packed: bool,
+    gate_first: bool,
+    **clamp: float,
+) -> Array:
     dtype = operands[0].dtype
-    halves = operands if axis is None else jnp.split(operands[0], 2, axis)
-    sides = halves[:: -1 if gate_first else 1]
-    value, gate = clamp.apply(*(half.astype(arithmetic_dtype(dtype)) for half in sides))
-    return [(value * ACTIVATIONS[activation](gate)).astype(dtype)]
+    halves = jnp.split(operands[0], 2, cast(int, axis)) if packed else operands
+    sides = (half.astype(arithmetic_dtype(dtype)) for half in halves[:: -1 if gate_first else 1])
+    value, gate = Clamp(**clamp).apply(*sides)
+    return (value * ACTIVATIONS[activation](gate)).astype(dtype)
 
 
-def _results(*operands: ShapedArray, axis: int | None, **_: Any) -> list[ShapedArray]:
-    x = operands[0]
-    shape = x.shape if axis is None else with_size(x.shape, axis, x.shape[axis] // 2)
-    return [result_type(operands, shape, x.dtype, joint_spec(operands))]
-
-
-def _plan(
-    *_: ShapedArray, activation: str, axis: int | None, gate_first: bool, clamp: Clamp
-) -> CustomCall:
-    halves = {} if axis is None else {"axis": axis, "gate_first": gate_first}
-    unit = {"activation": activation, **clamp.attributes}
-    return CustomCall({**unit, "packed": axis is not None, **halves}, axis)
-
-
-_glu = nonlinear("glu", formula=_formula, results=_results, plan=_plan)
+_glu = Op(
+    _formula,
+    JAXKERN,
+    forward=Target("glu"),
+    backward=Target("glu_cotangent"),
+    jvp=Target("glu_tangent"),
+    core_axes="axis",
+)

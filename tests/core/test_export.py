@@ -9,7 +9,7 @@ import pytest
 from jax import export
 
 import jaxkern
-from jaxkern._core.library import LIBRARIES
+from jaxkern._core.library import BINARIES
 from jaxkern.models import bigvgan
 from op_table import BATCH, ROWS, Operand
 from subject import batch_mesh, every_pass, mesh_devices, shard, stored_arrays, value_and_gradients
@@ -120,7 +120,9 @@ def test_a_stored_export_still_runs(every_kernel, path):
 def test_every_target_is_in_a_stored_export(platform):
     paths = STORED.glob(f"{platform}_*.bin")
     text = "".join(export.deserialize(bytearray(p.read_bytes())).mlir_module() for p in paths)
-    assert {target for target in LIBRARIES[platform].targets if f"@{target}(" not in text} == set()
+    assert {
+        target for target in BINARIES[platform].targets if f"@{target.full_name()}(" not in text
+    } == set()
 
 
 def count_cache_hits():

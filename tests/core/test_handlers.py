@@ -12,7 +12,7 @@ import pytest
 from jax.extend.mlir import ir
 
 import naive
-from jaxkern._core.library import LIBRARIES
+from jaxkern._core.library import BINARIES
 from jaxkern._core.manifest import Target
 from op_table import ROWS
 from subject import every_pass, stored_arrays
@@ -32,7 +32,7 @@ class Call:
 
     def __call__(self, *arrays):
         arrays = arrays or [np.ones(t.shape, t.dtype) for t in self.operands]
-        call = jax.ffi.ffi_call(str(Target(self.kernel)), self.results)
+        call = jax.ffi.ffi_call(Target(self.kernel).full_name(), self.results)
         return jax.device_get(call(*arrays, **self.attributes))
 
     def with_attribute(self, name, value):
@@ -97,7 +97,7 @@ GPU_ONLY = {
 }
 
 
-@pytest.fixture(params=sorted(LIBRARIES[PLATFORM].kernels | GPU_ONLY))
+@pytest.fixture(params=sorted(BINARIES[PLATFORM].kernels | GPU_ONLY))
 def call(request):
     return valid_calls()[request.param][0]
 

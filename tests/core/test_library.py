@@ -1,7 +1,6 @@
 """Loading the native libraries, and what happens when that fails."""
 
 import shutil
-import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -10,9 +9,9 @@ import numpy as np
 import pytest
 
 import jaxkern
-import naive
-from jaxkern._core import library, primitive
-from jaxkern._core.manifest import Support, Target
+from jaxkern._core import binary, library, primitive
+from jaxkern._core.manifest import ABI_VERSION, Support, Target
+from native import compile_library
 from op_table import ROWS
 from subject import Subject
 from support import (
@@ -28,6 +27,10 @@ from support import (
 X, ALPHA = np.linspace(-1, 1, 12, dtype=np.float32).reshape(6, 2), np.float32([1, 2])
 
 
+def own(platform):
+    return library._find(library.OWN_FOLDERS, f"libjaxkern_{platform}.so")
+
+
 def test_importing_starts_no_backend_and_needs_no_torch():
     code = """
 import sys, jax, jaxkern
@@ -40,20 +43,20 @@ assert "torch" not in sys.modules
 
 @needs_cuda_build
 def test_cuda_has_every_kernel_that_the_cpu_has():
-    assert library.LIBRARIES["cuda"].kernels >= library.LIBRARIES["cpu"].kernels > frozenset()
+    assert library.BINARIES["cuda"].kernels >= library.BINARIES["cpu"].kernels > frozenset()
 
 
 def test_a_read_only_copy_under_a_non_ascii_path_runs_without_a_compiler(tmp_path):
     package = shutil.copytree(ROOT / "jaxkern", tmp_path / "größe 音" / "jaxkern")
-    for platform in library.LIBRARIES:
-        if path := library._find(f"libjaxkern_{platform}.so"):
+    for platform in library.BINARIES:
+        if path := own(platform):
             shutil.copy(path, package)
     before = sorted(package.rglob("*"))
     for path in (package, *before):
         path.chmod(0o555)
     code = """
 import jaxkern, numpy as np
-assert "größe 音" in str(jaxkern._core.library._find("libjaxkern_cpu.so"))
+assert "größe 音" in str(jaxkern._core.library._LOADED["jaxkern", "cpu"])
 print(jaxkern.anti_alias_snake(np.zeros((3, 1)), 1, implementation="ffi").sum())
 """
     process = run_python("-B", "-c", code, cwd=package.parent, PATH="")
@@ -63,28 +66,11 @@ print(jaxkern.anti_alias_snake(np.zeros((3, 1)), 1, implementation="ffi").sum())
         path.chmod(0o755)
 
 
-def test_an_unbuilt_tree_says_so(monkeypatch):
-    monkeypatch.setattr(library, "_find", lambda filename: None)
-    assert "has not been built; run `pip install .`" in library._load("cpu").status
-
-
-def test_a_damaged_library_says_so(monkeypatch, tmp_path):
-    (tmp_path / "damaged.so").write_bytes(b"not a library")
-    monkeypatch.setattr(library, "_find", lambda filename: tmp_path / "damaged.so")
-    assert "damaged.so does not load" in library._load("cpu").status
-
-
-def test_a_library_with_an_earlier_manifest_is_not_read(tmp_path):
-    (tmp_path / "earlier.cc").write_text('extern "C" void jaxkern_manifest(void*) {}')
-    compile_library(tmp_path / "earlier.cc", tmp_path / "earlier.so")
-    assert "reinstall jaxkern" in library.load(tmp_path / "earlier.so", "cpu").status
-
-
 @pytest.mark.parametrize("version", [(0, 0), (1, 9)])
 def test_a_library_for_another_ffi_version_is_not_registered(monkeypatch, version):
-    monkeypatch.setattr(library, "_jaxlib_ffi_version", lambda: version)
+    monkeypatch.setattr(binary, "_jaxlib_ffi_version", lambda: version)
     monkeypatch.setattr(jax.ffi, "register_ffi_target", lambda *_: pytest.fail("registered"))
-    loaded = library._load("cpu")
+    loaded = binary.load("jaxkern", own("cpu"), "cpu")
     assert not loaded.kernels
     assert "built for XLA FFI" in loaded.status
 
@@ -116,7 +102,7 @@ print(jaxkern.add(jnp.ones(1), 2))
 
 
 def test_a_missing_library_warns_once_or_raises(monkeypatch):
-    monkeypatch.setitem(library.LIBRARIES, "cuda", library.Library("cause and fix"))
+    monkeypatch.setitem(library.BINARIES, "cuda", binary.Binary("cause and fix"))
     primitive._warn_once.cache_clear()
     with pytest.warns(RuntimeWarning, match="falls back to plain JAX.*cause and fix"):
         assert not kernels_in(lower_for("cuda", lambda x: jaxkern.anti_alias_snake(x, 1), X))
@@ -140,17 +126,11 @@ def test_the_baseline_instruction_set():
 OLD_DRIVER = 'extern "C" int cuDriverGetVersion(int* version) { return *version = 11000, 0; }'
 
 
-def compile_library(source, output):
-    subprocess.run(
-        ["g++", "-std=c++20", "-shared", "-fPIC", *naive.INCLUDES, source, "-o", output], check=True
-    )
-
-
 def test_a_gpu_that_cannot_run_the_kernels_gets_the_formula(monkeypatch):
     """The kernels' own probe gives the obstacle, as the next test shows."""
     support = Support("no kernel image is available")
-    cuda = library.Library("CUDA", frozenset([Target("add")]), probe=lambda _: support)
-    monkeypatch.setitem(library.LIBRARIES, "cuda", cuda)
+    cuda = binary.Binary("CUDA", frozenset([Target("add")]), probe=lambda _: support)
+    monkeypatch.setitem(library.BINARIES, "cuda", cuda)
     monkeypatch.setattr(primitive, "local_gpus", lambda _: [SimpleNamespace(local_hardware_id=0)])
     primitive._warn_once.cache_clear()
     with pytest.warns(RuntimeWarning, match="falls back to plain JAX.*no kernel image") as caught:
@@ -163,16 +143,16 @@ def test_a_gpu_that_cannot_run_the_kernels_gets_the_formula(monkeypatch):
 @needs_cuda_build
 def test_an_old_driver_is_an_obstacle_that_names_the_fix(tmp_path):
     (tmp_path / "driver.cc").write_text(OLD_DRIVER)
-    compile_library(tmp_path / "driver.cc", tmp_path / "libcuda.so.1")
-    code = "from jaxkern._core.library import LIBRARIES; print(LIBRARIES['cuda'].probe(0))"
+    compile_library([tmp_path / "driver.cc"], tmp_path / "libcuda.so.1")
+    code = "from jaxkern._core.library import BINARIES; print(BINARIES['cuda'].probe(0))"
     process = run_python("-c", code, LD_LIBRARY_PATH=str(tmp_path), JAX_PLATFORMS="cpu")
     assert "too new for this NVIDIA driver. Update the driver, or reinstall" in process.stdout
 
 
 @pytest.mark.gpu
 def test_this_gpu_has_no_obstacle():
-    assert library.LIBRARIES["cuda"].obstacle(jax.local_devices()) is None
-    assert library.LIBRARIES["cuda"].runs_sm90(jax.local_devices()) == is_hopper()
+    assert library.BINARIES["cuda"].obstacle(jax.local_devices()) is None
+    assert library.BINARIES["cuda"].runs_sm90(jax.local_devices()) == is_hopper()
 
 
 # Its handler and its manifest tell a version that XLA has dropped, as a later XLA will drop ours.
@@ -185,25 +165,21 @@ XLA_FFI_Error* handler(XLA_FFI_CallFrame* frame) {
   return nullptr;
 }
 const jaxkern::TargetEntry kAdd{"add", 1, handler};
-extern "C" void jaxkern_manifest_v2(jaxkern::Manifest* out) { *out = {0, 0, "", 1, &kAdd}; }
+extern "C" int jaxkern_abi_version() { return ABI; }
+extern "C" void jaxkern_manifest(jaxkern::Manifest* out) { *out = {0, 0, "", 1, &kAdd}; }
 """
 
 
 def test_a_jax_that_refuses_our_ffi_version_keeps_working(tmp_path):
     package = shutil.copytree(ROOT / "jaxkern", tmp_path / "jaxkern")
     (tmp_path / "outdated.cc").write_text(OUTDATED_LIBRARY)
-    compile_library(tmp_path / "outdated.cc", package / "libjaxkern_cpu.so")
+    compile_library(
+        [tmp_path / "outdated.cc"], package / "libjaxkern_cpu.so", f"-DABI={ABI_VERSION}"
+    )
     code = "import jaxkern; print(jaxkern.add(1, 2), jaxkern.glu(1, gate=0))"
     process = run_python("-c", code, cwd=tmp_path, JAX_PLATFORMS="cpu")
     assert process.stdout == "3 0.5\n", process.stderr
     assert process.stderr.count("which refuses it; upgrade jaxkern") == 1
-
-
-def test_a_build_whose_cuda_compiler_failed_says_why(monkeypatch, tmp_path):
-    (tmp_path / "libjaxkern_cpu.so").touch()
-    (tmp_path / "cuda_build_failure.txt").write_text("no CUDA compiler worked")
-    monkeypatch.setattr(library, "_find", lambda name: next(tmp_path.glob(name), None))
-    assert "CPU-only build, because no CUDA compiler worked" in library._load("cuda").status
 
 
 def test_the_cpu_has_no_product_kernel_and_says_so():

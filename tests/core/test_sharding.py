@@ -17,7 +17,7 @@ import pytest
 from jax.sharding import AxisType
 
 import jaxkern
-from jaxkern._core.library import Library
+from jaxkern._core.library import Binary
 from jaxkern.ops.add import _add
 from jaxkern.ops.gather.primitives import gather_p, scatter_add_p
 from jaxkern.ops.matmul import primitive as products
@@ -132,7 +132,7 @@ def kernels_pay():
     with ExitStack() as stack:
         for owner, rule in [
             (products, "kernel_pays"),
-            (Library, "runs_sm90"),
+            (Binary, "runs_sm90"),
             *((kernel, "pays") for kernel in (_add, stack_p, unstack_p, gather_p, scatter_add_p)),
         ]:
             stack.enter_context(mock.patch.object(owner, rule, lambda *_, **__: True))

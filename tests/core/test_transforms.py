@@ -12,8 +12,9 @@ import pytest
 from jax.sharding import AxisType
 
 import naive
+from jaxkern.extend import check_op, transforms
 from op_table import ROWS
-from subject import Subject, batch_mesh, shard, with_value
+from subject import Subject, batch_mesh, mesh_devices, shard, with_value
 from support import (
     PLATFORM,
     assert_same_bits,
@@ -42,49 +43,47 @@ def subject(row, rng):
     return Subject(row, rng)
 
 
-def test_eager(row, subject):
-    ours, formula = (
-        subject.close_over(partial(row.function, implementation=i), subject.arrays)
-        for i in (None, "xla")
-    )
-    row.assert_close(ours(subject.floats), jit_reference(formula)(subject.floats))
-    row.assert_close(
-        jax.grad(subject.loss(ours))(subject.floats),
-        jit_reference(jax.grad(subject.loss(formula)))(subject.floats),
-    )
+ALL_PASSES = "forward tangent cotangent"
+# The checks of `check_op`, with the passes whose kernels each must run. Later tests are stricter
+# than those that are left out.
+CHECKS = {
+    "eager": "",
+    "independent axes": "",
+    "jit": "forward",
+    "jvp": "forward tangent",
+    "grad": "forward cotangent",
+    "one array at a time": ALL_PASSES,
+    "linearize": ALL_PASSES,
+    "grad of jvp": ALL_PASSES,
+    "grad of grad": ALL_PASSES,
+    "vmap of grad": "forward cotangent",
+    "scan": "forward cotangent",
+    "checkpoint": "forward cotangent",
+    "shard_map": "forward cotangent",
+    "shard_map without check_vma": "forward cotangent",
+}
 
 
-def test_jit(subject):
-    subject.check(lambda op: op, "forward")
-
-
-def test_jvp(subject):
-    def transform(f):
-        return lambda floats: jax.jvp(f, [floats], [subject.tangents])
-
-    subject.check(subject.on_floats(transform), "forward tangent")
-
-
-def test_grad(subject):
-    subject.check(subject.on_floats(lambda f: jax.grad(subject.loss(f))), "forward cotangent")
-
-
-def test_derivatives_in_one_operand_at_a_time(subject):
-    def transform(f):
-        def run(floats):
-            results = []
-            for n, tangent in enumerate(subject.tangents):
-
-                def one(value, n=n):
-                    return f([*floats[:n], value, *floats[n + 1 :]])
-
-                results += jax.jvp(one, [floats[n]], [tangent])
-                results += jax.vjp(one, floats[n])[1](subject.cotangent)
-            return results
-
-        return run
-
-    subject.check(subject.on_floats(transform), "forward tangent cotangent")
+@pytest.mark.parametrize("name", CHECKS)
+def test_check_op(name, row, subject):
+    passes, mesh = CHECKS[name], "manual" if "shard_map" in name else None
+    implementation, kernels = subject.route(passes, mesh)
+    weights = [index for index, operand in enumerate(row.operands) if operand.shared]
+    with jax.default_device(mesh_devices()[0] if mesh else None):
+        calls = check_op(
+            row.function, subject.arrays, {"implementation": implementation}, weights=weights,
+            tolerance=row.tolerance, checks=[name],
+        )  # fmt: skip
+        if passes:
+            subject.assert_route({call[len("jaxkern_") : -3] for call in calls[name]}, kernels)
+            formula = partial(row.function, implementation="xla")
+            program = transforms.PROGRAMS[name](
+                transforms.Subject(formula, subject.arrays, weights)
+            )
+            with jax.set_mesh(program.mesh):
+                subject.assert_cuda_route(
+                    partial(partial, program.run), passes, program.arrays, mesh
+                )
 
 
 def test_unused_gradients_are_dropped(subject):
@@ -94,19 +93,6 @@ def test_unused_gradients_are_dropped(subject):
     subject.check(
         subject.on_floats(transform), "forward cotangent", without=["conv1d_weight_gradient"]
     )
-
-
-def test_linearize_and_its_transposes(subject):
-    def transform(f):
-        def run(floats):
-            value, push = jax.linearize(f, floats)
-            pull = jax.linear_transpose(push, floats)
-            push_again = jax.linear_transpose(pull, subject.cotangent)
-            return value, pull(subject.cotangent), push_again((subject.tangents,))
-
-        return run
-
-    subject.check(subject.on_floats(transform), "forward tangent cotangent")
 
 
 def test_jacfwd(subject):
@@ -122,22 +108,6 @@ def test_hessian(subject):
         return lambda floats: (
             jax.grad(subject.loss(f))(floats),
             jax.hessian(subject.loss(f))(floats),
-        )
-
-    subject.check(subject.on_floats(transform), "forward tangent cotangent")
-
-
-def test_grad_of_jvp(subject):
-    def transform(f):
-        return jax.grad(lambda floats: jax.jvp(subject.loss(f), [floats], [floats])[1])
-
-    subject.check(subject.on_floats(transform), "forward tangent cotangent")
-
-
-def test_grad_of_grad(subject):
-    def transform(f):
-        return jax.grad(
-            lambda floats: sum(jnp.sum(g**2) for g in jax.grad(subject.loss(f))(floats))
         )
 
     subject.check(subject.on_floats(transform), "forward tangent cotangent")
@@ -159,32 +129,9 @@ def test_vmap_over_every_combination_of_axes(row, subject, rng):
     subject.check(build, "forward", stacked)
 
 
-def test_vmap_of_grad(row, subject, rng):
-    gradient = subject.on_floats(lambda f: jax.grad(subject.loss(f)))
-    axes = [None if operand.shared else 0 for operand in row.operands]
-    arrays = [operand.sample(rng, *([] if operand.shared else [2])) for operand in row.operands]
-    subject.check(lambda op: jax.vmap(gradient(op), tuple(axes)), "forward cotangent", arrays)
-
-
 def test_vmap_over_nothing(row, rng):
     arrays = [operand.sample(rng, 0) for operand in row.operands]
     assert jax.vmap(row.function)(*arrays).shape[0] == 0
-
-
-def scanned(f):
-    def run(floats):
-        def step(total, scale):
-            return total + f([scale * value for value in floats]), None
-
-        return jax.lax.scan(step, f(floats), jnp.array([0.9, 1.1]))[0]
-
-    return run
-
-
-@pytest.mark.parametrize("wrap", [scanned, jax.checkpoint])
-def test_grad_through(wrap, subject):
-    build = subject.on_floats(lambda f: subject.value_and_gradient(wrap(f)))
-    subject.check(build, "forward cotangent")
 
 
 def test_a_pullback_repeats_its_bits_and_leaves_its_inputs(row, subject):
@@ -231,21 +178,6 @@ def test_only_the_first_operand_is_sharded(kind, row, subject):
     with jax.set_mesh(mesh):
         first = jax.device_put(subject.arrays[0], jax.P("batch"))
         row.assert_close(jax.jit(build(row.function))(first, *subject.arrays[1:]), expected)
-
-
-@pytest.mark.parametrize("check_vma", [True, False])
-def test_scan_inside_shard_map(check_vma, row, subject):
-    mesh = batch_mesh(AxisType.Auto)
-    arrays, specs = shard(row, subject.arrays, mesh)
-    differentiate = subject.on_floats(subject.value_and_gradient)
-    per_shard = partial(
-        jax.shard_map, mesh=mesh, in_specs=specs, out_specs=jax.P("batch"), check_vma=check_vma
-    )
-    scan = subject.on_floats(scanned)
-    compiled = subject.check(
-        lambda op: differentiate(per_shard(scan(op))), "forward cotangent", arrays, "manual"
-    )
-    assert_unsharded_result(subject, lambda op: differentiate(scan(op)), compiled, arrays)
 
 
 def run_in_cuda_graphs(name):

@@ -16,13 +16,14 @@ from jax.core import ShapedArray
 from jax.interpreters import ad, batching, mlir
 
 from jaxkern._core.broadcasting import broadcast_to
+from jaxkern._core.core_axes import Core, Weights
 from jaxkern._core.custom_call import Uncovered
 from jaxkern._core.derivatives import drop_unused_saves, unless_zero
-from jaxkern._core.explicit_mesh import Weights, lower_per_shard, may_be_sharded
-from jaxkern._core.library import LIBRARIES
+from jaxkern._core.explicit_mesh import lower_per_shard, may_be_sharded
+from jaxkern._core.library import BINARIES
 from jaxkern._core.partitioning import is_partitioned
 from jaxkern._core.platforms import local_gpus
-from jaxkern._core.primitive import Implementation, Operation
+from jaxkern._core.primitive import CUDA_ALONE, Implementation, Operation
 from jaxkern._core.remat import StandIn, checkpoint_as
 from jaxkern._core.sharding import spec_of
 from jaxkern.ops.activations import activate
@@ -67,7 +68,7 @@ class ClipOperation(Operation):
         pays = kernel_pays(conv.window, y, is_forward=True)
         _check_choice(platform, ctx, Weights(others), pays, **params)
         if not is_partitioned(ctx):
-            is_hopper = LIBRARIES[platform].runs_sm90(local_gpus(ctx))
+            is_hopper = BINARIES[platform].runs_sm90(local_gpus(ctx))
             call = partial(self.call, is_hopper=is_hopper, **params)
             return mlir.lower_fun(call, multiple_results=True)(ctx, *operands)
         clips = spec_of(avals[0])[:-2]
@@ -81,7 +82,7 @@ class _ConvolutionKernel(ClipOperation):
         def results(x: ShapedArray, kernel: ShapedArray, *_: Any, conv: Convolution) -> Any:
             return [conv.result(x, kernel)] * (1 + conv.save)
 
-        super().__init__("conv1d", formula=formula, results=results)
+        super().__init__("conv1d", formula=formula, results=results, platforms=CUDA_ALONE)
         ad.primitive_jvps[self] = self._jvp
         ad.primitive_transposes[self] = self._transpose
         drop_unused_saves(self, "conv")
@@ -158,6 +159,7 @@ class _WeightGradientKernel(Operation):
             "conv1d_weight_gradient",
             formula=weight_gradient_formula,
             results=lambda x, g, gradient: gradient.results(x, g),
+            platforms=CUDA_ALONE,
         )
         ad.primitive_jvps[self] = self._jvp
         ad.primitive_transposes[self] = self._transpose
@@ -259,9 +261,11 @@ def _check_choice(
     """Raises `Uncovered` where `implementation=None` should take the formula."""
     if implementation is not None:
         return
-    if not (LIBRARIES[platform].runs_sm90(local_gpus(ctx)) and pays):
+    if not (BINARIES[platform].runs_sm90(local_gpus(ctx)) and pays):
         raise Uncovered("that is faster than XLA's")
-    if is_partitioned(ctx) and may_be_sharded(ctx, -1, weights):
+    x: Any = ctx.avals_in[0]
+    channels = Core.of(x.ndim, -1, 1)
+    if is_partitioned(ctx) and may_be_sharded(ctx, channels, weights):
         raise Uncovered("that is sure not to gather an operand")
 
 

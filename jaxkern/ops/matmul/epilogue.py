@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import ShapedArray, max_dim, min_dim
 
-from jaxkern._core.broadcasting import broadcast_to, with_size
-from jaxkern._core.custom_call import CustomCall
-from jaxkern._core.derivatives import nonlinear
-from jaxkern._core.primitive import Implementation
-from jaxkern._core.sharding import joint_spec, result_type, spec_of
+from jaxkern._core.broadcasting import broadcast_to
+from jaxkern._core.library import JAXKERN
+from jaxkern._core.primitive import CUDA_ALONE, Implementation
+from jaxkern._core.sharding import result_type, spec_of
+from jaxkern.extend import Op, Target
 from jaxkern.ops.glu import Clamp
 from jaxkern.ops.matmul.product import Gate, Product, activate
 
@@ -44,39 +44,38 @@ def epilogue_tangent(
     shift = result_type([z], shape, jnp.float32, spec)
     d_shifts = [broadcast_to(product.align_bias(d).astype(jnp.float32), shift) for d in d_biases]
     shifts = [jnp.zeros_like(d) for d in d_shifts]
-    g = partial(_biased_activation, row_axes=row_axes, implementation=None, **product.unit)
-    return jax.jvp(g, [*zs, *shifts], [*dzs, *d_shifts])[1][0]
+    g = partial(
+        _biased_activation_op,
+        axis=-1 if product.is_packed else None,
+        row_axes=row_axes,
+        activation=product.activation,
+        gate=product.gate,
+        **product.clamp.attributes,
+    )
+    return jax.jvp(g, [*zs, *shifts], [*dzs, *d_shifts])[1]
 
 
-def _formula(*operands: Array, row_axes: int, **unit: Any) -> list[Array]:
+def _biased_activation(
+    *operands: Array, axis: int | None, row_axes: int, activation: str, gate: Gate, **clamp: float
+) -> Array:
     """Each z has its bias already, so the operand for the bias carries only a tangent."""
     pairs = zip(operands, operands[len(operands) // 2 :], strict=False)
     zs = [z.astype(jnp.float32) + (bias - lax.stop_gradient(bias)) for z, bias in pairs]
-    return [activate(zs, **unit).astype(operands[0].dtype)]
+    return activate(zs, activation, gate, Clamp(**clamp)).astype(operands[0].dtype)
 
 
-def _results(*operands: ShapedArray, gate: Gate, **_: Any) -> list[ShapedArray]:
-    z = operands[0]
-    shape = with_size(z.shape, -1, z.shape[-1] // 2) if gate in ("first", "second") else z.shape
-    return [result_type(operands, shape, z.dtype, joint_spec(operands))]
-
-
-def _plan(*_: ShapedArray, clamp: Clamp, **attributes: Any) -> CustomCall:
-    axis = -1 if attributes["gate"] in ("first", "second") else None
-    return CustomCall({**attributes, **clamp.attributes}, axis)
-
-
-def _partial_sums(*operands: ShapedArray, row_axes: int, **_: Any) -> list[ShapedArray]:
+def _partial_sums(*operands: ShapedArray, row_axes: int, **_: Any) -> jax.ShapeDtypeStruct:
     rows = math.prod(operands[0].shape[-1 - row_axes : -1])
     chunks = min_dim(max_dim(rows // CHUNK_ROWS, 1), MAX_CHUNKS)
-    return [ShapedArray((len(operands) // 2 * chunks * operands[-1].size,), jnp.float32)]
+    return jax.ShapeDtypeStruct((len(operands) // 2 * chunks * operands[-1].size,), jnp.float32)
 
 
 # Only its cotangent has a kernel. XLA fuses the tangent into one pass by itself.
-_biased_activation = nonlinear(
-    "biased_activation",
-    formula=_formula,
-    results=_results,
-    plan=_plan,
-    cotangent_workspaces=_partial_sums,
+_biased_activation_op = Op(
+    _biased_activation,
+    JAXKERN,
+    forward=None,
+    backward=Target("biased_activation_cotangent", workspace=_partial_sums),
+    core_axes="axis",
+    platforms=CUDA_ALONE,
 )

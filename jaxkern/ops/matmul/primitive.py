@@ -16,11 +16,11 @@ from jaxkern._core.broadcasting import broadcast_to, with_size
 from jaxkern._core.custom_call import Uncovered
 from jaxkern._core.derivatives import drop_unused_saves, unless_zero
 from jaxkern._core.explicit_mesh import explicit_mesh, lower_per_shard
-from jaxkern._core.library import LIBRARIES
+from jaxkern._core.library import BINARIES
 from jaxkern._core.origins import before_swapping
 from jaxkern._core.partitioning import is_partitioned
 from jaxkern._core.platforms import local_gpus
-from jaxkern._core.primitive import Implementation, Operation
+from jaxkern._core.primitive import CUDA_ALONE, Implementation, Operation
 from jaxkern._core.remat import StandIn, checkpoint_as
 from jaxkern._core.sharding import mesh_of, result_type, spec_of
 from jaxkern.ops.matmul.call import call_kernel
@@ -41,7 +41,7 @@ def _results(*operands: ShapedArray, product: Product) -> list[ShapedArray]:
 
 class _ProductKernel(Operation):
     def __init__(self, name: str) -> None:
-        super().__init__(name, formula=formula, results=_results)
+        super().__init__(name, formula=formula, results=_results, platforms=CUDA_ALONE)
         ad.primitive_jvps[self] = self._jvp
         ad.primitive_transposes[self] = self._transpose
         drop_unused_saves(self, "product")
@@ -150,7 +150,7 @@ class _ProductKernel(Operation):
     ) -> Any:
         product, implementation = params["product"], params["implementation"]
         avals: Any = ctx.avals_in
-        sm90 = self.name == "matmul" and LIBRARIES[platform].runs_sm90(local_gpus(ctx))
+        sm90 = self.name == "matmul" and BINARIES[platform].runs_sm90(local_gpus(ctx))
         may_choose = implementation is None and self.name == "matmul"
         if may_choose and not (sm90 and kernel_pays(product, avals)):
             if not sm90 or cublas_fuses(product, avals):

@@ -7,10 +7,10 @@ from jax.typing import ArrayLike
 from jaxkern._core.arguments import as_axis, as_flag, as_float
 from jaxkern._core.broadcasting import spread_over_rows
 from jaxkern._core.dispatch import integers, jitted, operand
-from jaxkern._core.dtypes import unless_kernel_float, weak_like
+from jaxkern._core.dtypes import weak_like
 from jaxkern._core.primitive import Implementation
 from jaxkern.ops.snake.arguments import as_lengths, as_parameter
-from jaxkern.ops.snake.primitives import anti_alias_snake_p, snake_p
+from jaxkern.ops.snake.primitives import anti_alias_snake_op, filter_attributes, snake_op
 from jaxkern.ops.snake.resampling import Resampler
 
 
@@ -63,19 +63,15 @@ def anti_alias_snake(
     time = -3 - channels
     up = Resampler.checked("up", up_ratio, up_filter)
     down = Resampler.checked("down", down_ratio, down_filter)
-    uncovered = unless_kernel_float(x.dtype)
-    if any(r.ratio > 8 or len(r.taps) > 64 for r in (up, down)):
-        uncovered = "ratios over 8 or filters over 64 taps"
-    (y,) = anti_alias_snake_p(
+    y = anti_alias_snake_op(
         x,
         *_parameters(x, alpha, beta, channels, time),
         *([] if lengths is None else [_row_lengths(lengths, x, time)]),
         axis=time,
         log_scale=as_flag("log_scale", log_scale),
-        up=up,
-        down=down,
+        has_lengths=lengths is not None,
+        **filter_attributes(up, down),
         implementation=implementation,
-        uncovered=uncovered,
     )
     return weak_like(y, *given)
 
@@ -112,13 +108,12 @@ def snake(
     channels = as_axis("channel_axis", channel_axis, x.ndim)
     signal = x[None] if x.ndim == 1 else x
     time = -2 if channels == -1 else -1  # the axis that the kernel sums gradients over
-    (y,) = snake_p(
+    y = snake_op(
         signal,
         *_parameters(signal, alpha, beta, channels, time),
         axis=time,
         log_scale=as_flag("log_scale", log_scale),
         implementation=implementation,
-        uncovered=unless_kernel_float(x.dtype),
     )
     return weak_like(y.reshape(x.shape), *given)
 

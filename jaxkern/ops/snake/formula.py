@@ -19,14 +19,14 @@ def _activate(u: Array, alpha: Array, beta: Array, log_scale: bool) -> Array:
     return u + 1 / (beta + 1e-9) * jnp.sin(alpha * u) ** 2
 
 
-def snake_formula(
-    x: Array, alpha: Array, beta: Array, *, axis: int, log_scale: bool
-) -> list[Array]:
-    return [_activate(x.astype(alpha.dtype), alpha, beta, log_scale).astype(x.dtype)]
+def snake_formula(x: Array, alpha: Array, beta: Array, *, axis: int, log_scale: bool) -> Array:
+    return _activate(x.astype(alpha.dtype), alpha, beta, log_scale).astype(x.dtype)
 
 
-def anti_alias_formula(*operands: Array, **params: Any) -> list[Array]:
-    (result,) = anti_alias_results(*map(jax.typeof, operands), **params)
+def anti_alias_formula(*operands: Array, **params: Any) -> Array:
+    result = anti_alias_result(
+        jax.typeof(operands[0]), params["axis"], params["up"], params["down"]
+    )
     f: Any = partial(_resample_around_snake, **params)
     length, has_lengths = result.shape[params["axis"]], len(operands) == 4
     is_usual_length = not isinstance(length, int) or 0 < length < 2**30  # margins count in int32
@@ -34,7 +34,7 @@ def anti_alias_formula(*operands: Array, **params: Any) -> list[Array]:
         # One form is faster forward, and the other under differentiation.
         differentiable, f = f, jax.custom_jvp(lambda *arrays: _forward_only(*arrays, **params))
         f.defjvp(lambda primals, tangents: jax.jvp(differentiable, primals, tangents))
-    return [with_result_type(f, result, *operands)]
+    return with_result_type(f, result, *operands)
 
 
 def _forward_only(
@@ -83,9 +83,7 @@ def _output_length(length: Any, up: Resampler, down: Resampler) -> Any:
     return length if up.ratio == down.ratio else -(-length * up.ratio // down.ratio)
 
 
-def anti_alias_results(
-    x: ShapedArray, *_: Any, axis: int, up: Resampler, down: Resampler, **__: Any
-) -> list[ShapedArray]:
+def anti_alias_result(x: ShapedArray, axis: int, up: Resampler, down: Resampler) -> ShapedArray:
     shape = with_size(x.shape, axis, _output_length(x.shape[axis], up, down))
     spec = joint_spec([x], None if up.ratio == down.ratio else axis)
-    return [result_type([x], shape, x.dtype, spec)]
+    return result_type([x], shape, x.dtype, spec)

@@ -1,51 +1,81 @@
-"""The Snake activations' primitives and custom calls."""
+"""The Snake activations' ops and custom calls."""
 
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
+import jax
 import numpy as np
+from jax import Array
 from jax.core import ShapedArray
 
 from jaxkern._core.broadcasting import with_size
 from jaxkern._core.custom_call import CustomCall
-from jaxkern._core.derivatives import Mask, nonlinear
-from jaxkern.ops.snake.formula import anti_alias_formula, anti_alias_results, snake_formula
+from jaxkern._core.derivatives import Mask
+from jaxkern._core.library import JAXKERN
+from jaxkern.extend import Op, Target
+from jaxkern.extend.op import Attributes
+from jaxkern.ops.snake.formula import anti_alias_formula, anti_alias_result, snake_formula
 from jaxkern.ops.snake.resampling import Resampler
+
+ANTI_ALIAS = Target("anti_alias_snake")
 
 
 def filter_attributes(up: Resampler, down: Resampler) -> dict[str, Any]:
+    ratios = {"up_ratio": up.ratio, "down_ratio": down.ratio}
+    return {**ratios, "up_filter": up.taps, "down_filter": down.taps}
+
+
+def _filters(attributes: dict[str, Any]) -> dict[str, Resampler]:
     return {
-        "up_ratio": up.ratio,
-        "down_ratio": down.ratio,
-        "up_filter": np.array(up.taps, np.float32),
-        "down_filter": np.array(down.taps, np.float32),
+        way: Resampler(attributes[f"{way}_ratio"], attributes[f"{way}_filter"])
+        for way in ("up", "down")
     }
 
 
-def _anti_alias_plan(
-    *operands: ShapedArray, axis: int, log_scale: bool, up: Resampler, down: Resampler
-) -> CustomCall:
-    attributes = {"axis": axis, "log_scale": log_scale, "has_lengths": len(operands) == 4}
-    attributes |= filter_attributes(up, down)
-    return CustomCall(attributes, axis, may_repeat=(1, 2), gathers=True)
-
-
-def _partial_sums(x: ShapedArray, *_: Any, live: Mask, axis: int, **__: Any) -> list[ShapedArray]:
+def _partial_sums(x: ShapedArray, *_: Any, axis: int, **__: Any) -> jax.ShapeDtypeStruct:
     """Two floats for each chunk of a row, of which every 256 bytes may start one."""
     slots = x.shape[axis] * x.dtype.itemsize // 256 + 1
-    return [ShapedArray(with_size(x.shape, axis, 2 * slots), np.float32)] if any(live[1:]) else []
+    return jax.ShapeDtypeStruct(with_size(x.shape, axis, 2 * slots), np.float32)
 
 
-anti_alias_snake_p = nonlinear(
-    "anti_alias_snake",
-    formula=anti_alias_formula,
-    results=anti_alias_results,
-    plan=_anti_alias_plan,
-    cotangent_workspaces=_partial_sums,
-)
-snake_p = nonlinear(
-    "snake",
-    formula=snake_formula,
-    results=lambda x, *_, **__: [x.update(weak_type=False)],
-    plan=lambda *_, **params: CustomCall(params, params["axis"], may_repeat=(1, 2), gathers=True),
-    cotangent_workspaces=_partial_sums,
-)
+class _Snake(Op):
+    """Its kernels also take alpha and beta before they are spread over the rows, and are worth
+    gathering a signal for."""
+
+    def __init__(self, formula: Callable[..., Array], forward: Target) -> None:
+        super().__init__(
+            formula,
+            JAXKERN,
+            forward=forward,
+            backward=Target(f"{forward.name}_cotangent", workspace=_partial_sums),
+            jvp=Target(f"{forward.name}_tangent"),
+            core_axes="axis",
+        )
+
+    def _plan(
+        self, target: Target, *avals: ShapedArray, attributes: Attributes, live: Mask = ()
+    ) -> CustomCall:
+        call = super()._plan(target, *avals, attributes=attributes)
+        workspaces = call.workspaces if any(live[1:]) else ()
+        return replace(call, workspaces=workspaces, may_repeat=(1, 2), gathers=True)
+
+
+class _AntiAliasSnake(_Snake):
+    def _uncovered(self, operands: Sequence[Array], attributes: dict[str, Any]) -> str | None:
+        if any(r.ratio > 8 or len(r.taps) > 64 for r in _filters(attributes).values()):
+            return "ratios over 8 or filters over 64 taps"
+        return super()._uncovered(operands, attributes)
+
+    def _results(self, *avals: ShapedArray, attributes: Attributes) -> Sequence[ShapedArray]:
+        """Its formula is too long to trace for a type."""
+        options = dict(attributes)
+        return [anti_alias_result(avals[0], options["axis"], **_filters(options))]
+
+
+def _anti_alias_formula(*operands: Array, axis: int, log_scale: bool, **attributes: Any) -> Array:
+    return anti_alias_formula(*operands, axis=axis, log_scale=log_scale, **_filters(attributes))
+
+
+snake_op = _Snake(snake_formula, Target("snake"))
+anti_alias_snake_op = _AntiAliasSnake(_anti_alias_formula, ANTI_ALIAS)

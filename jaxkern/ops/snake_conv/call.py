@@ -13,7 +13,7 @@ from jaxkern.ops.conv.call import call_convolution, call_in_layout
 from jaxkern.ops.conv.choice import unfolded_layout
 from jaxkern.ops.conv.convolution import Extras
 from jaxkern.ops.conv.primitive import conv_p
-from jaxkern.ops.snake.primitives import anti_alias_snake_p, filter_attributes
+from jaxkern.ops.snake.primitives import ANTI_ALIAS, filter_attributes
 from jaxkern.ops.snake.resampling import Resampler
 from jaxkern.ops.snake_conv.fusion import Fusion
 from jaxkern.ops.snake_conv.separate import activate
@@ -52,7 +52,7 @@ def _anti_alias(x: Array, extras: Extras) -> Array:
         rows = with_size(x.shape, -2, 1)
         operands.append(jnp.broadcast_to(extras.lengths[..., None, None], rows))
     return call_target(
-        anti_alias_snake_p.target, [jax.ShapeDtypeStruct(x.shape, x.dtype)], x, *operands, axis=-2,
+        ANTI_ALIAS, [jax.ShapeDtypeStruct(x.shape, x.dtype)], x, *operands, axis=-2,
         log_scale=log_scale, has_lengths=has_lengths, may_use_tf32=True, **FILTERS,
     )[0]  # fmt: skip
 

@@ -9,8 +9,9 @@ from jax import Array
 from jax.core import ShapedArray
 from jax.interpreters import ad
 
+from jaxkern._core.core_axes import Weights
 from jaxkern._core.derivatives import jvp_through
-from jaxkern._core.explicit_mesh import Weights
+from jaxkern._core.primitive import CUDA_ALONE
 from jaxkern.ops.conv.convolution import Convolution
 from jaxkern.ops.conv.primitive import ClipOperation
 from jaxkern.ops.snake_conv.call import call_snake_convolution
@@ -24,7 +25,7 @@ class _SnakeConvolutionKernel(ClipOperation):
             return [fusion.conv.result(x, kernel)]
 
         formula = partial(separately, implementation="xla")
-        super().__init__("snake_conv1d", formula=formula, results=results)
+        super().__init__("snake_conv1d", formula=formula, results=results, platforms=CUDA_ALONE)
         ad.primitive_jvps[self] = partial(jvp_through, separately)
 
     def describe(self, **params: Any) -> tuple[Convolution, Weights]:

@@ -13,7 +13,7 @@ from jax.sharding import AxisType
 import naive
 import torch_reference as reference
 from jaxkern import linear_glu, matmul, matmul_shared, matmul_sigmoid
-from jaxkern._core.library import LIBRARIES
+from jaxkern._core.library import BINARIES
 from jaxkern.bench.timer import kernel_times
 from jaxkern.ops.matmul import call
 from support import (
@@ -435,7 +435,7 @@ def test_a_pre_activation_that_nothing_reads_is_not_written():
 def test_none_chooses_the_kernel_on_hopper_where_it_pays(size, dtype, options, pays):
     m, k, n = size
     options = {**options, "bias": np.ones(n, options["bias"]) if "bias" in options else None}
-    may_be_hopper = is_hopper() or (PLATFORM == "cpu" and LIBRARIES["cuda"].has_sm90)
+    may_be_hopper = is_hopper() or (PLATFORM == "cpu" and BINARIES["cuda"].has_sm90)
     text = cuda_text(partial(matmul, **options), (m, k), (k, n), dtype=dtype)
     assert ("jaxkern_matmul" in text) == (pays and may_be_hopper)
 
@@ -572,7 +572,7 @@ def test_tensor_parallelism_on_an_explicit_mesh(rng):
         placed = jax.device_put(arrays, list(specs))
         sharded = partial(block, out_sharding=jax.P())
         assert_close(jax.jit(partial(value_and_gradients, sharded))(placed), expected)
-        if LIBRARIES["cuda"].kernels:
+        if BINARIES["cuda"].kernels:
             on_kernels = partial(value_and_gradients, partial(sharded, implementation="ffi"))
             assert kernels_in(lower_for("cuda", on_kernels, placed)) == {
                 "matmul",

@@ -6,6 +6,7 @@
 #include <limits>
 #include <string>
 
+#include "jaxkern/abi.h"
 #include "jaxkern/error.h"
 #include "jaxkern/portable.h"
 
@@ -20,12 +21,12 @@ inline void check(cudaError_t status) {
   std::string message = cudaGetErrorString(status);
   if (status == cudaErrorInsufficientDriver || status == cudaErrorUnsupportedPtxVersion ||
       status == cudaErrorCallRequiresNewerDriver) {
-    message += ". jaxkern was built with " JAXKERN_CUDA
-               ", which is too new for this NVIDIA driver. Update the driver, or reinstall jaxkern"
+    message += ". " JAXKERN_LIBRARY " was built with " JAXKERN_CUDA
+               ", which is too new for this NVIDIA driver. Update the driver, or reinstall it"
                " with an nvcc on the PATH that is no newer than the CUDA version in nvidia-smi";
   } else if (status == cudaErrorNoKernelImageForDevice) {
-    message += ". jaxkern was built with " JAXKERN_CUDA
-               ". It needs compute capability 8.0 or later. If this GPU has that, reinstall jaxkern"
+    message += ". " JAXKERN_LIBRARY " was built with " JAXKERN_CUDA
+               ". It needs compute capability 8.0 or later. If this GPU has that, reinstall it"
                " with the GPU in JAXKERN_CUDA_ARCHITECTURES";
   }
   throw std::runtime_error(message);

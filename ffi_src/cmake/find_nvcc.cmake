@@ -2,14 +2,14 @@
 #
 # CUDACXX names the only one to try. Otherwise the machine's own comes first, since it is likelier to
 # match the driver than the one from PyPI.
-function(find_nvcc result reason)
+function(jaxkern_find_nvcc result reason)
   if(CMAKE_CUDA_COMPILER)
     set(candidates "${CMAKE_CUDA_COMPILER}")
   elseif(DEFINED ENV{CUDACXX})
     set(candidates "$ENV{CUDACXX}")
   else()
     find_program(on_path nvcc NO_CACHE NO_DEFAULT_PATH PATHS ENV PATH)
-    find_in_python(from_pypi nvidia/cu13/bin/nvcc OPTIONAL)
+    jaxkern_find_in_python(from_pypi nvidia/cu13/bin/nvcc OPTIONAL)
     set(candidates ${on_path} ${from_pypi})
     list(FILTER candidates EXCLUDE REGEX "-NOTFOUND$")
   endif()
