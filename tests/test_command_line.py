@@ -100,7 +100,7 @@ def test_bench_lists_where_the_default_loses(monkeypatch, capsys, gain, status):
     cases = [Case(name, function, [Input((8,), "float32")], gain=gain) for name in "abc"]
     use_cases(monkeypatch, *cases)
     times = iter([1.05, 2, 3, 1, 3, 3])  # b's first loss does not repeat
-    monkeypatch.setattr(runner, "median_microseconds", lambda *_, **__: [next(times), 1, 1])
+    monkeypatch.setattr(runner, "median_microseconds", lambda *_, **__: [1e3 * next(times), 1e3, 1])
     assert main(["bench", "anti_alias_snake", "--losses"]) == status
     summary, line = capsys.readouterr().out.splitlines()[-2:]
     assert summary.endswith("in 1 of 3 rows.")

@@ -5,8 +5,10 @@ from dataclasses import replace
 
 from jaxkern.bench.case import Case
 from jaxkern.bench.runner import Result
+from jaxkern.bench.timer import on_gpu
 
 MARGIN = 1.1
+CPU_JITTER = 100  # µs: one program's wall time differs by up to this, as its threads wake up
 TRIES = 3  # a row must lose in each, since a shared host moves short times by more than the margin
 
 Rows = Sequence[tuple[str, Case]]
@@ -24,7 +26,7 @@ def measure(rows: Rows, run: Callable[[Rows], Sequence[Result]]) -> list[Result]
 
 
 def loses(result: Result) -> bool:
-    return result.ours > MARGIN * result.xla
+    return result.ours > max(MARGIN * result.xla, 0 if on_gpu() else result.xla + CPU_JITTER)
 
 
 def describe(rows: Rows, results: Sequence[Result]) -> Iterator[str]:

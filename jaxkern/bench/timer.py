@@ -11,6 +11,7 @@ Job = tuple[Callable[..., Any], Sequence[Any]]
 
 ROUNDS = 3
 CALLS_PER_ROUND = 5
+WARM_UP_SECONDS = 0.02  # or the job before leaves its mark on the caches, threads and heap
 
 
 def on_gpu() -> bool:
@@ -42,9 +43,12 @@ def _device_times(function: Callable[..., Any], arguments: Sequence[Any]) -> lis
 
 
 def _wall_times(function: Callable[..., Any], arguments: Sequence[Any]) -> list[float]:
-    times = []
-    for _ in range(1 + CALLS_PER_ROUND):
+    def call() -> float:
         start = time.perf_counter()
         jax.block_until_ready(function(*arguments))
-        times.append(1e6 * (time.perf_counter() - start))
-    return times[1:]  # the first call warms the caches
+        return time.perf_counter() - start
+
+    warmed = 0.0
+    while warmed < WARM_UP_SECONDS:
+        warmed += call()
+    return [1e6 * call() for _ in range(CALLS_PER_ROUND)]

@@ -143,7 +143,8 @@ def _grad_of_jvp(s: Subject, f: Function, floats: Any) -> dict[str, Any]:
 
 
 def _grad_of_grad(s: Subject, f: Function, floats: Any) -> dict[str, Any]:
-    return {"curvature": jax.vjp(jax.grad(s.loss(f)), floats)[1](s.tangents)}
+    gradient, pull = jax.vjp(jax.grad(s.loss(f)), floats)
+    return {"gradient": gradient, "curvature": pull(s.tangents)}
 
 
 def _vmap(s: Subject) -> Program:

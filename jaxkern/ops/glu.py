@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple, cast
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxkern._core.arguments import as_axis, as_flag, as_float, as_number
@@ -149,9 +149,10 @@ class Clamp(NamedTuple):
         return {name: value for name, value in self._asdict().items() if value}
 
     def apply(self, value: Array, gate: Array) -> tuple[Array, Array]:
-        if (limit := self.limit) is not None:  # `jnp.clip` would have a slope of 1/2 at the limit
-            value = jnp.where(value > limit, limit, jnp.where(value < -limit, -limit, value))
-            gate = jnp.where(gate > limit, limit, gate)
+        if self.limit is not None:  # `jnp.clip` would have a slope of 1/2 at the limit
+            limit = jnp.full_like(value, self.limit)
+            value = lax.select(abs(value) > limit, lax.select(value > 0, limit, -limit), value)
+            gate = lax.select(gate > limit, limit, gate)
         return value + self.value_offset if self.value_offset else value, gate
 
 

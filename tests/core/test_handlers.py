@@ -164,11 +164,12 @@ def test_a_buffer_of_another_shape(call, reshape):
 
 
 def test_an_attribute_that_is_missing_or_of_another_type(call):
-    for name in call.attributes:
-        has_default = ("conv1d" in call.kernel and name == "has_lengths") or (
-            "matmul" in call.kernel and name == "residual"
-        )
-        for value in (None, np.float32(0.5))[has_default:]:
+    later = {"residual", "limit", "value_offset"}  # which stored exports lack
+    later |= {"has_lengths"} if "conv1d" in call.kernel else set()
+    unread = set() if call.attributes.get("packed", True) else {"gate_first"}
+    for name in call.attributes.keys() - unread:
+        other = np.int64(1) if isinstance(call.attributes[name], np.float32) else np.float32(0.5)
+        for value in (None, other)[name in later :]:
             assert name in call.with_attribute(name, value).error()
 
 

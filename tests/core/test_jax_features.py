@@ -83,6 +83,7 @@ def cast_floats(subject, arrays, kind, among):
 @pytest.mark.parametrize("inside", ["shard_map", "explicit"])
 def test_unreduced_arrays(row, subject, among, inside):
     """Each of four shards holds a quarter of the value."""
+    among = [subject.is_float.index(True) + n for n in among]
 
     def quarters(*arrays):
         cast = cast_floats(subject, arrays, "varying", among)
@@ -316,6 +317,8 @@ def test_options_that_compare_equal_are_told_apart():
     x, index = jnp.ones(1), jnp.array([5])
     for fill in (0.0, -0.0, np.nan, np.float32(2), np.array(3.0), jnp.array(4.0)):
         assert_same_bits(jaxkern.gather(x, index, 0, fill_value=fill), np.float32([fill]))
+    for fill in (complex(1, 0.0), complex(1, -0.0)):
+        assert_same_bits(jaxkern.gather(x + 0j, index, 0, fill_value=fill), np.complex64([fill]))
     jaxkern.glu(jnp.ones(2), gate_first=True)
     with pytest.raises(TypeError, match="gate_first must be True or False"):
         jaxkern.glu(jnp.ones(2), gate_first=1)

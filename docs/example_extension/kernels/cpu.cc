@@ -40,10 +40,10 @@ void backward(jaxkern::Executor pool, const Inputs& in, Gradients gradients, flo
     parallel_for(pool, chunks, 12 * kChunkRows * width, [&](int64_t chunk) {
       float* const sums = scratch + rows + chunk * width;
       std::fill_n(sums, width, 0.0f);
-      for (int64_t row = chunk * kChunkRows; row < std::min(rows, (chunk + 1) * kChunkRows);
-           ++row) {
-        const T *const x = xs + row * width, *const g =
-                                                 static_cast<const T*>(gradients.y) + row * width;
+      const int64_t first = chunk * kChunkRows;
+      for (int64_t row = first; row < std::min(rows, first + kChunkRows); ++row) {
+        const T* const x = xs + row * width;
+        const T* const g = static_cast<const T*>(gradients.y) + row * width;
         const float s = scale(x, width, in.epsilon);
         for (int64_t i = 0; i < width; ++i) sums[i] += float(g[i]) * float(x[i]) * s;
         if (!gradients.x) continue;

@@ -1,7 +1,8 @@
 """The convolutions in plain JAX, in the forms that XLA and cuDNN run well.
 
 XLA is slow on upsampling, and up to a hundred times too slow on a dilated kernel's gradient. So it
-gets neither: upsampling folds into the outputs, and dilation becomes a second axis.
+gets neither: upsampling folds into the outputs, and dilation becomes a second axis. A CPU keeps its
+dilation, since that second axis makes its gradient up to eight times slower.
 """
 
 import math
@@ -30,9 +31,11 @@ MOST_PADDING = 13
 def formula(*operands: Array, conv: Convolution) -> list[Array]:
     x, kernel, bias, residual = conv.split(operands)
     result = conv.result(jax.typeof(x), jax.typeof(kernel))
-    f: Any = partial(_convolve, conv, periods=1)
-    if (periods := _periods_to_fold(conv, kernel)) > 1:
-        f = partial(lax.platform_dependent, cpu=f, default=partial(f, periods=periods))
+    f: Any = partial(_convolve, conv, periods=1, on_cpu=True)
+    if (periods := _periods_to_fold(conv, kernel)) > 1 or conv.window.dilation > 1:
+        f = partial(
+            lax.platform_dependent, cpu=f, default=partial(f, periods=periods, on_cpu=False)
+        )
 
     def on_clips(x: Array, kernel: Array, bias: Array | None, residual: Array | None) -> Any:
         clips = math.prod(x.shape[:-2])
@@ -75,10 +78,11 @@ def _convolve(
     residual: Array | None,
     *,
     periods: int,
+    on_cpu: bool,
 ) -> list[Array]:
     shape = x.shape[0], conv.length, kernel.shape[2]
     # XLA fuses these sums into the convolution only if no reshape comes between.
-    z = _sums(conv, x, kernel, periods)
+    z = _sums(conv, x, kernel, periods, on_cpu)
     if bias is not None:
         # Its gradient is summed in float32. In the other direction, XLA cancels the conversions.
         wide = arithmetic_dtype(x.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x.dtype
@@ -90,7 +94,7 @@ def _convolve(
     return [resize(result.astype(x.dtype), shape) for result in [y, z][: 1 + conv.save]]
 
 
-def _sums(conv: Convolution, x: Array, kernel: Array, periods: int) -> Array:
+def _sums(conv: Convolution, x: Array, kernel: Array, periods: int, on_cpu: bool) -> Array:
     """Any array that `resize` turns into z without its bias."""
     window, length = conv.window, conv.length
     if 0 in (*x.shape, *kernel.shape, length):
@@ -105,8 +109,9 @@ def _sums(conv: Convolution, x: Array, kernel: Array, periods: int) -> Array:
     x = pad_axis(x, 1, 0, 0, window.upsampling - 1)
     dilated = Window(window.taps, dilation=window.dilation, before=window.before)
     conv = replace(conv, window=dilated, length=length * window.stride)
-    if isinstance(conv.length, int) and conv.length <= window.dilation:
-        z = _direct(conv, x, kernel)  # the phases would be mostly padding
+    is_short = isinstance(conv.length, int) and conv.length <= window.dilation
+    if on_cpu or is_short:  # whose phases would be mostly padding
+        z = _direct(conv, x, kernel)
     elif max(window.before, window.reach - window.before) <= MOST_PADDING:
         z = _dilated(conv, x, kernel)
     else:

@@ -31,7 +31,11 @@ def _take(x: Array, indices: Array, *, axis: int, clip: bool, fill: bytes | None
         # JAX would narrow them by wrapping around.
         lowest = max(jnp.iinfo(indices.dtype).min, -(2**31))
         indices = indices.clip(lowest, 2**31 - 1).astype(np.int32)
-    return jnp.take_along_axis(x, indices, axis, "clip" if clip else "fill", value)
+    take = partial(jnp.take_along_axis, indices=indices, axis=axis, mode="clip" if clip else "fill")
+    if isinstance(value, float | complex) and repr(value + 0j) != repr(complex(value)):
+        # It has a -0.0, for which JAX's caches would give the program of 0.0, and the reverse.
+        return jnp.where(take(jnp.ones_like(x, bool), fill_value=False), take(x), value)
+    return take(x, fill_value=value)
 
 
 def _gather_formula(

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import ShapedArray
 
-from jaxkern._core.dtypes import arithmetic_dtype
+from jaxkern._core.dtypes import HALF_FLOATS, arithmetic_dtype
 from jaxkern._core.primitive import Implementation
 from jaxkern.ops import activations
 from jaxkern.ops.glu import NO_CLAMP, Clamp, glu
@@ -112,13 +112,17 @@ def activate(
 def formula(*operands: Array, product: Product) -> list[Array]:
     """On a GPU it rounds the product to the result's dtype, as plain JAX does. XLA fuses nothing
     into a wider one, and writing that out can take longer than the product itself."""
+    exact = partial(exact_formula, product=product)
     if _wide_dtype(product) == product.dtype:
-        return exact_formula(*operands, product=product)
-    narrow, wide = (
-        partial(_multiply, product, product.dtype),
-        partial(exact_formula, product=product),
-    )
-    return lax.platform_dependent(*operands, cuda=narrow, default=wide)
+        return exact(*operands)
+
+    def widened(*operands: Array) -> list[Array]:
+        """A CPU's mixed-precision product is up to 1.5 times slower than its float32 one."""
+        wide = [v.astype(jnp.float32) if v.dtype in HALF_FLOATS else v for v in operands]
+        return exact(*wide)
+
+    narrow = partial(_multiply, product, product.dtype)
+    return lax.platform_dependent(*operands, cuda=narrow, cpu=widened, default=exact)
 
 
 def exact_formula(*operands: Array, product: Product) -> list[Array]:

@@ -24,9 +24,14 @@ from jaxkern._core.sharding import joint_spec, result_type, with_result_type
 # `out` is "absent", one more operand follows, to "overwrite" or to "add" to.
 
 
-def _stack_formula(
+def _stack_formula(*operands: Array, **params: Any) -> list[Array]:
+    (result,) = _stack_results(*map(jax.typeof, operands), **params)
+    return [with_result_type(partial(_stack, **params), result, *operands)]
+
+
+def _stack(
     *operands: Array, axis: int, count: int, slots: Sequence[int], dtype: Any, out: str
-) -> list[Array]:
+) -> Array:
     wide = np.float32 if out == "add" and dtype in KERNEL_FLOATS else dtype
     parts = {
         slot: part if part.dtype == wide else part.astype(wide)
@@ -36,7 +41,7 @@ def _stack_formula(
         parts[slot] if slot in parts else jnp.zeros_like(parts[slots[0]]) for slot in range(count)
     ]
     stacked = jnp.concatenate(filled, axis)
-    return [(operands[-1].astype(wide) + stacked).astype(dtype) if out == "add" else stacked]
+    return (operands[-1].astype(wide) + stacked).astype(dtype) if out == "add" else stacked
 
 
 def _stack_results(

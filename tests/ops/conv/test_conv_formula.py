@@ -51,7 +51,7 @@ def test_values_and_derivatives(as_on_a_gpu, rng, name, implementation):
 
 
 @pytest.mark.parametrize("name", ["by phases", "in fours", "upsampled"])
-def test_bfloat16(rng, name):
+def test_bfloat16(as_on_a_gpu, rng, name):
     LAYERS[name].check(rng, "bfloat16", "xla")
 
 
@@ -63,7 +63,7 @@ def test_random_layers(as_on_a_gpu, rng, seed, implementation):
 
 
 @pytest.mark.parametrize("argnum", [0, 1], ids=["x", "kernel"])
-def test_a_dilated_layer_differentiated_twice_in_one_operand(rng, argnum):
+def test_a_dilated_layer_differentiated_twice_in_one_operand(as_on_a_gpu, rng, argnum):
     dilated = layer(1, 5, 72, 1, 3, dilation=2)
     arrays, _ = dilated.sample(rng)
     torch, f = reference.torch, dilated.function("xla", precision="highest")
@@ -78,6 +78,14 @@ def test_the_platform_that_is_lowered_for_decides_on_folding(rng, platform, chan
     narrow = layer(1, 64, 24, 24, 7)
     text = lower_for(platform, narrow.function("xla"), *narrow.sample(rng)[0]).as_text()
     assert re.findall(r"stablehlo.convolution.*-> tensor<1x\d+x(\d+)x", text) == [str(channels)]
+
+
+@pytest.mark.parametrize(("platform", "has_phases"), [("cpu", False), ("cuda", True)])
+def test_only_a_gpu_turns_dilation_into_a_second_axis(rng, platform, has_phases):
+    operands, g = LAYERS["by phases"].sample(rng)
+    f = LAYERS["by phases"].function("xla")
+    text = lower_for(platform, lambda *xs: jax.vjp(f, *xs)[1](g), *operands).as_text()
+    assert ("[b, 0, 1, f]" in text) == has_phases
 
 
 @pytest.mark.parametrize("name", ["dilated", "by phases", "upsampled"])
