@@ -236,8 +236,8 @@ ROWS = [
     ),
     gathering(
         "take",
-        lambda tokens, table, **kw: jaxkern.take(table, tokens, axis=0, **kw),
-        [Operand((BATCH, 5), high=3), Operand((3, 2), shared=True)],
+        partial(jaxkern.take, axis=0),
+        [Operand((3, 2), shared=True), Operand((BATCH, 5), high=3)],
     ),
     gathering(
         "last_token",
@@ -341,7 +341,7 @@ PLAIN = {
     "stack_accumulate": (lambda x, y, out: out + jnp.stack([x, y], -1), [[2], [0, 1, 2]]),
     "gather": (partial(jnp.take_along_axis, axis=1), [[0]]),
     "take_rows": (partial(jnp.take_along_axis, axis=1), [[0]]),
-    "take": (lambda tokens, table: jnp.take(table, tokens, axis=0), [[1]]),
+    "take": (partial(jnp.take, axis=0), [[0]]),
     "last_token": (
         lambda x, n: jnp.take_along_axis(
             x, jnp.where(n > 0, n - 1, 3)[:, None, None], 1, fill_value=0

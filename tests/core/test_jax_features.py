@@ -83,7 +83,6 @@ def cast_floats(subject, arrays, kind, among):
 @pytest.mark.parametrize("inside", ["shard_map", "explicit"])
 def test_unreduced_arrays(row, subject, among, inside):
     """Each of four shards holds a quarter of the value."""
-    among = [subject.is_float.index(True) + n for n in among]
 
     def quarters(*arrays):
         cast = cast_floats(subject, arrays, "varying", among)

@@ -68,21 +68,25 @@ CHECKS = {
 def test_check_op(name, row, subject):
     passes, mesh = CHECKS[name], "manual" if "shard_map" in name else None
     implementation, kernels = subject.route(passes, mesh)
-    weights = [index for index, operand in enumerate(row.operands) if operand.shared]
+    step = -1 if row.operands[0].shared else 1  # `check_op` takes the batch from the first array
+    arrays = subject.arrays[::step]
+    weights = [index for index, operand in enumerate(row.operands[::step]) if operand.shared]
+
+    def ordered(op):
+        return lambda *arrays, **options: op(*arrays[::step], **options)
+
     with jax.default_device(mesh_devices()[0] if mesh else None):
         calls = check_op(
-            row.function, subject.arrays, {"implementation": implementation}, weights=weights,
+            ordered(row.function), arrays, {"implementation": implementation}, weights=weights,
             tolerance=row.tolerance, checks=[name],
         )  # fmt: skip
         if passes:
             subject.assert_route({call[len("jaxkern_") : -3] for call in calls[name]}, kernels)
-            formula = partial(row.function, implementation="xla")
-            program = transforms.PROGRAMS[name](
-                transforms.Subject(formula, subject.arrays, weights)
-            )
+            formula = partial(ordered(row.function), implementation="xla")
+            program = transforms.PROGRAMS[name](transforms.Subject(formula, arrays, weights))
             with jax.set_mesh(program.mesh):
                 subject.assert_cuda_route(
-                    partial(partial, program.run), passes, program.arrays, mesh
+                    lambda op: partial(program.run, ordered(op)), passes, program.arrays, mesh
                 )
 
 
@@ -169,15 +173,16 @@ def test_a_sharded_batch_is_not_gathered(kind, row, subject):
 
 
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
-def test_only_the_first_operand_is_sharded(kind, row, subject):
+def test_only_one_operand_is_sharded(kind, row, subject):
     if (kind, row.name) == ("explicit", "matmul_batched"):
         pytest.skip("jnp.matmul's rules refuse batch axes that are sharded differently")
     mesh = batch_mesh(AxisType[kind.capitalize()])
     build = subject.on_floats(subject.value_and_gradient)
     expected = jit_reference(build(partial(row.function, implementation="xla")))(*subject.arrays)
     with jax.set_mesh(mesh):
-        first = jax.device_put(subject.arrays[0], jax.P("batch"))
-        row.assert_close(jax.jit(build(row.function))(first, *subject.arrays[1:]), expected)
+        arrays, first = list(subject.arrays), [each.shared for each in row.operands].index(False)
+        arrays[first] = jax.device_put(arrays[first], jax.P("batch"))
+        row.assert_close(jax.jit(build(row.function))(*arrays), expected)
 
 
 def run_in_cuda_graphs(name):
