@@ -9,6 +9,10 @@ import numpy as np
 import pytest
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share the GPU
+# XLA's autotuner can take most of a GPU for scratch, and JAX never gives memory back.
+WORKERS = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+if WORKERS > 2 and "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:
+    os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", str(2 / WORKERS))
 jax.config.update("jax_num_cpu_devices", 4)
 
 # Each example compiles, so there are few. JAXKERN_TEST_EXAMPLES asks for more, and for fresh ones.

@@ -81,7 +81,7 @@ def gated(shape: Shape, dtype: DTypeLike, mode: Mode, activation: str = "silu") 
 
 
 def shared(shape: Shape, dtype: DTypeLike, mode: Mode) -> Case:
-    gain = "a row's bits that do not depend on the other rows"
+    gain = "the same bits in every process"
     return replace(bare(shape, dtype, mode, "highest"), function=jaxkern.matmul_shared, gain=gain)
 
 

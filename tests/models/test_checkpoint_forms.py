@@ -228,6 +228,9 @@ def test_a_name_that_is_neither_here_nor_on_the_hub(hub, monkeypatch):
 
 @pytest.mark.weights
 def test_a_model_on_the_real_hub_that_is_no_vocoder():
-    pytest.importorskip("huggingface_hub")
+    try:
+        pytest.importorskip("huggingface_hub").hf_hub_download("openai/whisper-tiny", "config.json")
+    except OSError as error:
+        pytest.skip(f"cannot reach the Hub: {error}")
     with pytest.raises(ValueError, match=r"model\.safetensors has no generator"):
         bigvgan.load("openai/whisper-tiny", config=CONFIG)

@@ -151,7 +151,9 @@ def _multiply(product: Product, dtype: Any, *operands: Array) -> list[Array]:
     ]
     for side, bias in enumerate(biases):
         dtype = dtype if bias.dtype == dtype else _wide_dtype(product)
-        zs[side] = zs[side].astype(dtype) + product.align_bias(bias).astype(dtype)
+        # Its gradient is summed in float32. In the other direction, XLA cancels the conversions.
+        wide = product.align_bias(bias).astype(_wide_dtype(product))
+        zs[side] = zs[side].astype(dtype) + jnp.broadcast_to(wide, zs[side].shape).astype(dtype)
     y = activate(zs, **product.unit)
     y = y + operands[-1].astype(dtype) if product.residual else y
     return [result.astype(product.dtype) for result in (y, *(zs if product.save else []))]

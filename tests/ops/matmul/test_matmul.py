@@ -30,6 +30,7 @@ from support import (
     lower_for,
     needs_cuda_build,
     normal,
+    run_python,
     wide,
 )
 
@@ -473,9 +474,29 @@ def test_the_formula_is_as_exact_as_plain_jax(rng, activation, dtype):
 
 
 @pytest.mark.gpu
-def test_a_row_of_matmul_shared_does_not_depend_on_the_others(rng):
-    a, b = normal(rng, (4096, 520)), normal(rng, (520, 4096))
-    assert_same_bits(matmul_shared(a, b)[:3], matmul_shared(a[:3], b))
+def test_matmul_shared_gives_the_same_bits_in_every_process():
+    code = """
+import hashlib, jaxkern, numpy as np
+a = np.random.default_rng(0).standard_normal((2048, 520), np.float32)
+for rows in (3, 2048):
+    print(hashlib.sha256(np.asarray(jaxkern.matmul_shared(a[:rows], a.T)).tobytes()).hexdigest())
+"""
+    first, second = (run_python("-c", code) for _ in range(2))
+    assert first.returncode == 0, first.stderr
+    assert first.stdout == second.stdout
+
+
+@pytest.mark.parametrize("implementation", [None, "xla"])
+def test_a_16_bit_bias_gets_a_gradient_that_is_summed_in_float32(implementation):
+    a, b, bias = (jnp.ones(shape, jnp.bfloat16) for shape in [(4096, 8), (8, 8), (8,)])
+
+    def gradient(bias, g):
+        f = partial(matmul, a, b, implementation=implementation)
+        return jax.vjp(lambda bias: f(bias=bias), bias)[1](g)
+
+    assert_same_bits(gradient(bias, a)[0], 4096 * bias)
+    text = lower_for("cuda", gradient, bias, a).as_text()
+    assert re.findall(r"stablehlo.reduce.*tensor<4096x8x(\w+)>", text) == ["f32"]
 
 
 MISTAKES = {
