@@ -31,11 +31,9 @@ MOST_PADDING = 13
 def formula(*operands: Array, conv: Convolution) -> list[Array]:
     x, kernel, bias, residual = conv.split(operands)
     result = conv.result(jax.typeof(x), jax.typeof(kernel))
-    f: Any = partial(_convolve, conv, periods=1, on_cpu=True)
-    if (periods := _periods_to_fold(conv, kernel)) > 1 or conv.window.dilation > 1:
-        f = partial(
-            lax.platform_dependent, cpu=f, default=partial(f, periods=periods, on_cpu=False)
-        )
+    f: Any = partial(_convolve, conv, on_cpu=True)
+    if _periods_to_fold(conv, kernel) > 1 or conv.window.dilation > 1:
+        f = partial(lax.platform_dependent, cpu=f, default=partial(f, on_cpu=False))
 
     def on_clips(x: Array, kernel: Array, bias: Array | None, residual: Array | None) -> Any:
         clips = math.prod(x.shape[:-2])
@@ -77,12 +75,11 @@ def _convolve(
     bias: Array | None,
     residual: Array | None,
     *,
-    periods: int,
     on_cpu: bool,
 ) -> list[Array]:
     shape = x.shape[0], conv.length, kernel.shape[2]
     # XLA fuses these sums into the convolution only if no reshape comes between.
-    z = _sums(conv, x, kernel, periods, on_cpu)
+    z = _sums(conv, x, kernel, on_cpu)
     if bias is not None:
         # Its gradient is summed in float32. In the other direction, XLA cancels the conversions.
         wide = arithmetic_dtype(x.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x.dtype
@@ -94,11 +91,12 @@ def _convolve(
     return [resize(result.astype(x.dtype), shape) for result in [y, z][: 1 + conv.save]]
 
 
-def _sums(conv: Convolution, x: Array, kernel: Array, periods: int, on_cpu: bool) -> Array:
+def _sums(conv: Convolution, x: Array, kernel: Array, on_cpu: bool) -> Array:
     """Any array that `resize` turns into z without its bias."""
     window, length = conv.window, conv.length
     if 0 in (*x.shape, *kernel.shape, length):
         return jnp.zeros_like(x, shape=(x.shape[0], length, kernel.shape[2]))
+    periods = 1 if on_cpu else _periods_to_fold(conv, kernel)
     if periods > 1 or (window.upsampling > 1 and window.dilation == 1):
         return _folded(conv, x, kernel, Folding(window, periods))
 
@@ -109,8 +107,8 @@ def _sums(conv: Convolution, x: Array, kernel: Array, periods: int, on_cpu: bool
     x = pad_axis(x, 1, 0, 0, window.upsampling - 1)
     dilated = Window(window.taps, dilation=window.dilation, before=window.before)
     conv = replace(conv, window=dilated, length=length * window.stride)
-    is_short = isinstance(conv.length, int) and conv.length <= window.dilation
-    if on_cpu or is_short:  # whose phases would be mostly padding
+    phases_are_mostly_padding = isinstance(conv.length, int) and conv.length <= window.dilation
+    if on_cpu or phases_are_mostly_padding:
         z = _direct(conv, x, kernel)
     elif max(window.before, window.reach - window.before) <= MOST_PADDING:
         z = _dilated(conv, x, kernel)

@@ -123,7 +123,6 @@ def take(
     if axis is None:
         x, axis = x.ravel(), 0
     axis = as_axis("axis", axis, x.ndim)
-    check_choice("mode", mode, ("fill", "clip"))
     indices = jnp.maximum(indices, 0) if mode == "clip" else indices
 
     # The last axis of the indices takes the place of x's, and x broadcasts along their others.
