@@ -84,12 +84,13 @@ __device__ __forceinline__ void multiply_tile(const Parameters& p, float (&sums)
 
 // The same by 3xTF32: high × high + (high × low + low × high).
 //
-// Tensor cores truncate as they accumulate, a bias that grows with the sum's length. So each step's
-// leading product starts from zero and is added with rounding, while they run the two corrections.
-// Those are too small for their truncation to matter.
+// Tensor cores truncate as they accumulate, a bias that grows with the sum's length. So the
+// leading product starts from zero every 16 terms and is added with rounding, while they run the
+// two corrections. Those are too small for their truncation to matter.
 template <class Tile, int kCount>
 __device__ __forceinline__ void multiply_3xtf32(float (&sums)[kCount], int box_row, int steps,
                                                 TileRing<Tile>& ring) {
+  constexpr int kSlices = 2;
   const Stage<Tile>& first = *ring.stages;
   const Descriptor<Major::K> a_high(&first.a[0][box_row]), a_low(&first.a[1][box_row]);
   const Descriptor<Major::K> b_high(first.b[0]), b_low(first.b[1]);
@@ -100,18 +101,22 @@ __device__ __forceinline__ void multiply_3xtf32(float (&sums)[kCount], int box_r
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, ring.advance()) {
     const int stage = ring.acquire();
-    fence(leading);
-    cute::warpgroup_arrive();
-    wgmma<float>(leading, a_high + stage, b_high + stage, false);
-    cute::warpgroup_commit_batch();
-    wgmma<float>(corrections, a_high + stage, b_low + stage, step > 0);
-    wgmma<float>(corrections, a_low + stage, b_high + stage, true);
-    cute::warpgroup_commit_batch();
-    cute::warpgroup_wait<1>();
-    fence(leading);
-    if (step > 0) ring.release_previous();
+#pragma unroll 1  // or ptxas takes a second set of registers for `leading`, and spills
+    for (int slice = 0; slice < kLineBytes / kSliceBytes; slice += kSlices) {
+      const int at = stage + slice * kSliceBytes;
+      fence(leading);
+      cute::warpgroup_arrive();
+      wgmma<float, kSlices>(leading, a_high + at, b_high + at, false);
+      cute::warpgroup_commit_batch();
+      wgmma<float, kSlices>(corrections, a_high + at, b_low + at, step > 0 || slice > 0);
+      wgmma<float, kSlices>(corrections, a_low + at, b_high + at, true);
+      cute::warpgroup_commit_batch();
+      cute::warpgroup_wait<1>();
+      fence(leading);
+      if (step > 0 && slice == 0) ring.release_previous();
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) sums[i] += leading[i];
+      for (int i = 0; i < kCount; ++i) sums[i] += leading[i];
+    }
   }
   cute::warpgroup_wait<0>();
   fence(corrections);
