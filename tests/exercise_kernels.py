@@ -2,7 +2,7 @@
 
 initcheck does not see what TMA stores, and reports each later read. So with `--for initcheck`, the
 16-bit products run forward only, into float32, which they write with plain stores, and the
-convolutions run in float32 alone.
+convolutions and the anti-aliased Snake run in float32 alone.
 """
 
 import os
@@ -21,27 +21,21 @@ import jaxkern
 from support import CONVOLUTION_SIZES, PLATFORM, PRODUCT_SIZES, normal
 
 rng = np.random.default_rng(0)
+SIGNALS = [
+    (3, 3, 5),
+    (2, 301, 24),
+    (2, 150, 200),
+    (2, 150, 131),
+    (1, 600, 192),
+    (3, 9001, 1),
+    (3, 9000, 1),
+]
 
 
 def cases():
     """Functions of floating-point arrays, and those arrays' shapes."""
-    for shape in [
-        (3, 3, 5),
-        (2, 301, 24),
-        (2, 150, 200),
-        (2, 150, 131),
-        (1, 600, 192),
-        (3, 9001, 1),
-        (3, 9000, 1),
-    ]:
+    for shape in SIGNALS:
         yield jaxkern.snake, [shape, shape[-1:]]
-        for options in (
-            {},
-            {"lengths": np.arange(shape[0]) * 70},
-            {"up_ratio": 4, "down_ratio": 4},
-            {"up_ratio": 3, "lengths": rng.integers(shape[1] + 1, size=shape[0])},
-        ):
-            yield partial(jaxkern.anti_alias_snake, **options), [shape, shape[-1:]]
     for shape in [(5, 48), (5, 6), (11, 12), (8300, 6), (3, 2730)]:
         yield jaxkern.geglu, [shape]
     yield jaxkern.add, [(1003,), (1003,)]
@@ -60,6 +54,17 @@ def cases():
     if PLATFORM == "cuda":
         yield jaxkern.matmul_shared, [(131, 77), (77, 67)]
         yield jaxkern.matmul_shared, [(1540, 20), (20, 1540)]
+
+
+def anti_aliased():
+    for shape in SIGNALS:
+        for options in (
+            {},
+            {"lengths": np.arange(shape[0]) * 70},
+            {"up_ratio": 4, "down_ratio": 4},
+            {"up_ratio": 3, "lengths": rng.integers(shape[1] + 1, size=shape[0])},
+        ):
+            yield partial(jaxkern.anti_alias_snake, **options), [shape, shape[-1:]]
 
 
 def products():
@@ -132,10 +137,9 @@ if __name__ == "__main__":
         for case in group
         for dtype in ("float32", "bfloat16")
     ]
-    if PLATFORM == "cuda":
-        dtypes = ["float32"] if "initcheck" in sys.argv else ["float32", "bfloat16"]
-        layers = [*convolutions(), *snake_convolutions()]
-        work += [(*case, dtype, False) for case in layers for dtype in dtypes]
+    dtypes = ["float32"] if "initcheck" in sys.argv else ["float32", "bfloat16"]
+    layers = [*convolutions(), *snake_convolutions()] if PLATFORM == "cuda" else []
+    work += [(*case, dtype, False) for case in [*anti_aliased(), *layers] for dtype in dtypes]
     with ThreadPoolExecutor() as pool:
         programs = list(pool.map(lambda job: prepare(*job), work))
     for count, program in enumerate(programs, 1):
