@@ -37,10 +37,17 @@ struct Nonlinearity {
 
   // The two sides before any activation. As in torch's `clamp`, the slope at the limit is 1.
   JAXKERN_INLINE Activated value(float z) const {
-    const bool is_clipped = fabsf(z) > limit;
-    return {(is_clipped ? copysignf(limit, z) : z) + value_offset, is_clipped ? 0.0f : 1.0f};
+    return {copysignf(gate(fabsf(z)), z) + value_offset, fabsf(z) > limit ? 0.0f : 1.0f};
   }
-  JAXKERN_INLINE float gate(float z) const { return z > limit ? limit : z; }
+  JAXKERN_INLINE float gate(float z) const {
+#ifdef __CUDA_ARCH__
+    // A comparison takes a predicate, and ptxas makes loads wait in turn when it is short of those.
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(z) : "f"(limit));
+    return z;
+#else
+    return z > limit ? limit : z;
+#endif
+  }
 
   // `f` is the functor that `dispatch_activation` gives.
   template <class F>
