@@ -6,6 +6,7 @@ import sys
 from functools import cache
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -45,6 +46,11 @@ def chirp(rate, seconds=0.03):
     return np.float32(np.sin(2 * np.pi * (300 + 900 * t / seconds) * t) * np.hanning(len(t)) / 2)
 
 
+def mel_of(wave, config=SMALL):
+    with jax.default_device(jax.devices("cpu")[0]):
+        return np.asarray(bigvgan.mel_spectrogram(wave, config))
+
+
 def assert_holds(path, expected):
     with Path(path).open("rb") as file:
         wave, rate = soundfile.read(file)
@@ -59,7 +65,18 @@ def test_a_file_goes_in_and_audio_comes_out(tmp_path):
     assert process.returncode == 0, process.stderr
     assert re.fullmatch(r"Wrote 1 of 1: 2\.0 s of audio at [\d,.]+ × real time.*\n", process.stdout)
     assert soundfile.info("new/out.flac").format == "FLAC"
-    assert_holds("new/out.flac", vocoder()(bigvgan.mel_spectrogram(chirp(RATE, 2.0003), SMALL)))
+    assert_holds("new/out.flac", vocoder()(mel_of(chirp(RATE, 2.0003))))
+
+
+@pytest.mark.gpu
+def test_audio_is_read_when_jax_has_only_a_gpu(rng, tmp_path):
+    soundfile.write("a.wav", wave := normal(rng, 999, scale=0.2), RATE, "FLOAT")
+    model, source, target = (tmp_path / name for name in ("model", "a.wav", "b.wav"))
+    process = run_python(
+        "-m", "jaxkern", "vocode", model, source, "-o", target, JAX_PLATFORMS="cuda"
+    )
+    assert process.returncode == 0, process.stderr
+    assert_holds(target, vocoder()(mel_of(wave)))
 
 
 @pytest.mark.parametrize(
@@ -76,7 +93,7 @@ def test_audio_is_mixed_down_and_resampled(name, subtype, rate, gains):
     from jaxkern.vocode.inputs import read_mel
 
     soundfile.write(name, np.outer(chirp(rate, 0.3), gains), rate, subtype)
-    expected = bigvgan.mel_spectrogram(chirp(RATE, 0.3), SMALL)
+    expected = mel_of(chirp(RATE, 0.3))
     assert_close(np.exp(read_mel(Path(name), SMALL, None)), np.exp(expected), 2e-3)
 
 
@@ -87,7 +104,16 @@ def test_long_audio_gives_the_frames_of_the_whole(rng, hop, extra):
 
     config, wave = {**SMALL, "hop_size": hop}, normal(rng, 4500 * hop + extra, scale=0.2)
     soundfile.write("a.wav", wave, RATE, "FLOAT")
-    assert_close(read_mel(Path("a.wav"), config, None), bigvgan.mel_spectrogram(wave, config))
+    assert_close(read_mel(Path("a.wav"), config, None), mel_of(wave, config))
+
+
+@pytest.mark.parametrize(("size", "samples"), [(64, 256), (64, 259), (64, 260), (1024, 600)])
+def test_short_audio_gives_the_frames_of_the_whole(rng, size, samples):
+    from jaxkern.vocode.inputs import read_mel
+
+    config, wave = {**SMALL, "n_fft": size}, normal(rng, samples, scale=0.2)
+    soundfile.write("a.wav", wave, RATE, "FLOAT")
+    assert_close(read_mel(Path("a.wav"), config, None), mel_of(wave, config))
 
 
 def test_several_inputs_go_to_a_folder(rng):

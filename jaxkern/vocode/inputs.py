@@ -2,13 +2,14 @@
 
 from pathlib import Path
 
+import jax
 import numpy as np
 import soundfile
 import soxr
 
 from jaxkern.models.bigvgan.config import Config, counts
 from jaxkern.models.bigvgan.mel import mel_spectrogram
-from jaxkern.models.pieces import Planner
+from jaxkern.models.pieces import Planner, bucket
 
 
 def read_mel(path: Path, config: Config, mel_axis: str | None) -> np.ndarray:
@@ -43,13 +44,22 @@ def _read_audio(path: Path, rate: int) -> np.ndarray:
 
 
 def _analyse(wave: np.ndarray, config: Config) -> np.ndarray:
-    """`mel_spectrogram` in pieces of one size, which compiles once and bounds the memory."""
+    """`mel_spectrogram` in pieces of a few sizes, which bounds the compiling and the memory."""
     size, hop, mels = counts(config, "n_fft", "hop_size", "num_mels")
     frames = max((len(wave) - (size - hop) % 2) // hop, 0)
     planner, mel = Planner(context=size // hop + 1), np.empty((frames, mels), np.float32)
     for read, kept in planner.split(range(frames), frames):
         samples = wave[read.start * hop : (read.stop + 1) * hop]
-        padded = np.pad(samples, (0, (planner.longest + 1) * hop - len(samples)))
-        piece = np.asarray(mel_spectrogram(padded, config, lengths=len(samples)))
+        room = (bucket(max(len(read), planner.context)) + 1) * hop
+        padded = np.pad(samples, (0, room - len(samples)))
+        with jax.default_device(_cpu()):  # a shared GPU can fault on it: see docs/serving.md
+            piece = np.asarray(mel_spectrogram(padded, config, lengths=len(samples)))
         mel[kept.start : kept.stop] = piece[kept.start - read.start : kept.stop - read.start]
     return mel
+
+
+def _cpu() -> jax.Device | None:
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:  # JAX_PLATFORMS leaves it out
+        return None
