@@ -187,8 +187,13 @@ def _checkpoint(s: Subject) -> Program:
 
 
 def _export(s: Subject) -> Program:
+    (default,) = jnp.zeros(()).devices()
+    platforms = ["cpu"] if default.platform == "cpu" else None  # which ignores jax.default_device
+
     def run(op: Function, *arrays: Array) -> dict[str, Any]:
-        exporter = jax.export.export(jax.jit(op), disabled_checks=export_checks())
+        exporter = jax.export.export(
+            jax.jit(op), platforms=platforms, disabled_checks=export_checks()
+        )
         return s.value_and_gradient(exporter(*s.arrays).call, *arrays)
 
     return Program(run, s.arrays)

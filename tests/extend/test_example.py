@@ -48,7 +48,7 @@ def install(tmp_path, **switches):
 def test_it_builds_and_passes_its_tests(tmp_path):
     has_cuda = bool(BINARIES["cuda"].kernels)
     run = install(tmp_path, JAXKERN_CUDA="AUTO" if has_cuda else "OFF")
-    assert " passed" in run("-m", "pytest", "-W", "error")
+    assert " passed" in run("-m", "pytest", "-p", "no:benchmark", "-W", "error")
     if has_cuda and shutil.which("nvcc"):
         assert (tmp_path / "site/rms_norm/librms_norm_cuda.so").exists()
 
