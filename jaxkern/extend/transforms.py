@@ -188,7 +188,7 @@ def _checkpoint(s: Subject) -> Program:
 
 def _export(s: Subject) -> Program:
     (default,) = jnp.zeros(()).devices()
-    platforms = ["cpu"] if default.platform == "cpu" else None  # which ignores jax.default_device
+    platforms = ["cpu"] if default.platform == "cpu" else None  # export ignores jax.default_device
 
     def run(op: Function, *arrays: Array) -> dict[str, Any]:
         exporter = jax.export.export(
