@@ -30,10 +30,18 @@ SETTINGS = {row.name: (row, nullcontext) for row in ROWS}
 if PLATFORM == "cpu":
     SETTINGS |= {f"{r.name} naive": (r, naive.kernels) for r in ROWS if "cpu" in r.formula_on}
 
+# These combine passes whose formulas the other tests lower. A row with a naive kernel runs them on
+# that alone, which is the stricter route.
+COMBINED = re.compile(
+    "jacfwd|jacrev|hessian|linearize|grad of jvp|one array at a time|scan|checkpoint|check_vma"
+)
+
 
 @pytest.fixture(params=SETTINGS)
 def row(request):
     row, setting = SETTINGS[request.param]
+    if f"{request.param} naive" in SETTINGS and COMBINED.search(request.node.name):
+        pytest.skip("runs on this row's naive kernel")
     with setting():
         yield row
 
