@@ -97,21 +97,18 @@ def test_audio_is_mixed_down_and_resampled(name, subtype, rate, gains):
     assert_close(np.exp(read_mel(Path(name), SMALL, None)), np.exp(expected), 2e-3)
 
 
-@pytest.mark.parametrize("hop", [7, 64])
-@pytest.mark.parametrize("extra", [0, 1, -1])
-def test_long_audio_gives_the_frames_of_the_whole(rng, hop, extra):
+@pytest.mark.parametrize(
+    ("size", "hop", "samples"),
+    [
+        *((64, hop, 4500 * hop + extra) for hop in (7, 64) for extra in (0, 1, -1)),
+        *((64, 4, samples) for samples in (256, 259, 260)),
+        (1024, 4, 600),
+    ],
+)
+def test_audio_of_any_length_gives_the_frames_of_the_whole(rng, size, hop, samples):
     from jaxkern.vocode.inputs import read_mel
 
-    config, wave = {**SMALL, "hop_size": hop}, normal(rng, 4500 * hop + extra, scale=0.2)
-    soundfile.write("a.wav", wave, RATE, "FLOAT")
-    assert_close(read_mel(Path("a.wav"), config, None), mel_of(wave, config))
-
-
-@pytest.mark.parametrize(("size", "samples"), [(64, 256), (64, 259), (64, 260), (1024, 600)])
-def test_short_audio_gives_the_frames_of_the_whole(rng, size, samples):
-    from jaxkern.vocode.inputs import read_mel
-
-    config, wave = {**SMALL, "n_fft": size}, normal(rng, samples, scale=0.2)
+    config, wave = {**SMALL, "n_fft": size, "hop_size": hop}, normal(rng, samples, scale=0.2)
     soundfile.write("a.wav", wave, RATE, "FLOAT")
     assert_close(read_mel(Path("a.wav"), config, None), mel_of(wave, config))
 

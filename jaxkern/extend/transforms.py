@@ -81,8 +81,7 @@ class Subject:
 
     def sharded(self, axis_type: AxisType) -> tuple[jax.sharding.Mesh, list[Array], list[jax.P]]:
         """Along the first axis, on up to four of the default platform's devices."""
-        (default,) = jnp.zeros(()).devices()
-        devices = jax.local_devices(backend=default.client)[:4]
+        devices = jax.local_devices(backend=_default_device().client)[:4]
         count = max(n for n in range(1, len(devices) + 1) if len(self.arrays[0]) % n == 0)
         mesh = jax.sharding.Mesh(np.array(devices[:count]), ["batch"], (axis_type,))
         shared = [n in self.weights or len(a) == 1 for n, a in enumerate(self.arrays)]
@@ -186,9 +185,14 @@ def _checkpoint(s: Subject) -> Program:
     return Program(lambda op, *arrays: s.value_and_gradient(jax.checkpoint(op), *arrays), s.arrays)
 
 
+def _default_device() -> jax.Device:
+    """It follows `jax.default_device`, which the default backend and `jax.export` ignore."""
+    (device,) = jnp.zeros(()).devices()
+    return device
+
+
 def _export(s: Subject) -> Program:
-    (default,) = jnp.zeros(()).devices()
-    platforms = ["cpu"] if default.platform == "cpu" else None  # export ignores jax.default_device
+    platforms = ["cpu"] if _default_device().platform == "cpu" else None
 
     def run(op: Function, *arrays: Array) -> dict[str, Any]:
         exporter = jax.export.export(
