@@ -1,15 +1,16 @@
 """The suite runs on JAX's default device, with four CPU devices beside it for the mesh tests."""
 
 import os
-import zlib
+import shutil
+import tempfile
 
 import hypothesis
 import jax
-import numpy as np
 import pytest
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share the GPU
 # XLA's autotuner can take most of a GPU for scratch, and JAX never gives memory back.
+WORKER = os.environ.get("PYTEST_XDIST_WORKER")
 WORKERS = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
 if WORKERS > 2 and "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:
     os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", str(2 / WORKERS))
@@ -28,6 +29,20 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("jaxkern")
 
 
+CACHE_KEY = jax.make_user_context(None)  # JAX's caches tell its values apart
+
+
+def pytest_configure(config):
+    """Many tests compile the same reference program, so a run's workers share a cache of them."""
+    if not WORKER:
+        os.environ["JAXKERN_TEST_CACHE"] = folder = tempfile.mkdtemp()
+        config.add_cleanup(lambda: shutil.rmtree(folder))
+    jax.config.update("jax_compilation_cache_dir", os.environ["JAXKERN_TEST_CACHE"])
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    # An entry that another worker is still writing is compiled again.
+    config.addinivalue_line("filterwarnings", "ignore:Error reading persistent compilation cache")
+
+
 def pytest_runtest_setup(item):
     # Compiling is most of the suite's time on a CPU. But optimisations can expose faults of ours.
     is_default = jax.default_backend() == "gpu" or item.get_closest_marker("default_flags")
@@ -39,15 +54,23 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture
 def rng(request):
-    """Each test has its own stream. JAXKERN_TEST_SEED draws all inputs afresh."""
-    seed = int(os.environ.get("JAXKERN_TEST_SEED", 0))
-    return np.random.default_rng([seed, zlib.crc32(request.node.name.encode())])
+    """Each test has its own stream."""
+    from support import stream  # which starts a backend, and so must follow the settings above
+
+    return stream(request.node.name)
+
+
+@pytest.fixture
+def cold_caches(request):
+    """As after `jax.clear_caches()`, without making every later test trace everything again."""
+    with CACHE_KEY(request.node.nodeid):
+        yield
 
 
 @pytest.fixture
 def every_kernel():
     """The GPU's kernels, or on a CPU the naive launchers for those that it lacks."""
-    import naive  # which starts a backend, and so must follow the settings above
+    import naive
 
     with naive.kernels_on_this_platform():
         yield

@@ -9,7 +9,7 @@ import numpy as np
 
 import naive
 from jaxkern._core.library import BINARIES
-from support import jit_reference, kernels_in, lower_for, normal
+from support import jit_reference, kernels_in, lower_for, normal, stream
 
 
 class Subject:
@@ -20,6 +20,7 @@ class Subject:
         self.arrays = [operand.sample(rng) for operand in row.operands]
         self.is_float = [operand.high is None for operand in row.operands]
         self.floats = list(itertools.compress(self.arrays, self.is_float))
+        rng = stream(row.name)  # these become constants, and equal programs are compiled once
         self.tangents = [normal(rng, array.shape) for array in self.floats]
         result = jax.eval_shape(partial(row.function, implementation="xla"), *self.arrays)
         self.cotangent = normal(rng, result.shape)

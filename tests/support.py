@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import jax
@@ -22,18 +23,19 @@ PLATFORM = "cuda" if jax.default_backend() == "gpu" else "cpu"
 ROOT = Path(__file__).parent.parent
 TINY = ROOT / "tests/data/bigvgan_tiny"
 
-# Ragged (M, K, N) that between them take every tile of every product kernel, and split-K.
+# Ragged (M, K, N) that between them take every kind of plan, as ops/matmul/test_plan.py checks.
 PRODUCT_SIZES = [
     (75, 200, 184),
-    (4616, 136, 2040),
-    (1800, 520, 2040),
-    (2008, 392, 1528),
-    (136, 9000, 328),
-    (4616, 136, 72),
-    (4888, 136, 136),
-    (3416, 72, 808),
+    (984, 8888, 168),
+    (2440, 728, 1320),
+    (72, 2296, 4856),
+    (4344, 88, 1000),
+    (72, 1896, 1432),
+    (4376, 88, 152),
+    (1288, 1784, 3096),
+    (936, 2104, 4312),
 ]
-GATED_SIZES = [(75, 200, 88), (4296, 136, 664), (1000, 520, 1016), (3416, 72, 408), (20, 9000, 168)]
+GATED_SIZES = [(75, 200, 88), (2248, 1432, 936), (72, 136, 4264), (20, 9000, 168)]
 # Ragged (batch, steps, inputs, outputs, taps) that take every tile of the convolutions' kernels.
 CONVOLUTION_SIZES = [
     (1, 17001, 40, 24, 3),
@@ -61,6 +63,12 @@ def is_hopper():
 
 # Whether a test with `every_kernel` gets the calls of a Hopper.
 FUSES = PLATFORM == "cpu" or is_hopper()
+
+
+def stream(name):
+    """Random numbers that depend on the name alone. JAXKERN_TEST_SEED draws them afresh."""
+    seed = int(os.environ.get("JAXKERN_TEST_SEED", 0))
+    return np.random.default_rng([seed, zlib.crc32(name.encode())])
 
 
 def normal(rng, shape, dtype="float32", scale=1.0):

@@ -33,9 +33,12 @@ def as_addend(name: str, value: ArrayLike, shape: tuple[Any, ...], dtype: Any) -
     array = as_array(name, value)
     if array.shape != shape:
         raise ValueError(f"{name} must have shape {shape}, got {array.shape}")
-    for kind in (jnp.inexact, jnp.complexfloating):
-        if jnp.issubdtype(array.dtype, kind) and not jnp.issubdtype(dtype, kind):
-            raise TypeError(f"{name} of dtype {array.dtype} cannot be added to a result of {dtype}")
+    if jnp.issubdtype(dtype, jnp.inexact):
+        fits = jnp.issubdtype(dtype, jnp.complexfloating) or not jnp.iscomplexobj(array)
+    else:  # a wider integer would wrap around
+        fits = np.can_cast(array.dtype, dtype)
+    if not fits:
+        raise TypeError(f"{name} of dtype {array.dtype} cannot be added to a result of {dtype}")
     return array
 
 
@@ -81,6 +84,10 @@ def as_axis(name: str, axis: Any, rank: int) -> int:
 def check_choice(name: str, value: Any, choices: Collection[str | None]) -> None:
     if not isinstance(value, str | None) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+
+
+def check_implementation(value: Any) -> None:
+    check_choice("implementation", value, (None, "ffi", "xla"))
 
 
 def saturated(value: Any) -> Any:

@@ -16,7 +16,9 @@ import numpy as np
 from jax import Array
 
 from jaxkern._core.arguments import as_array, saturated
+from jaxkern._core.host_memory import by_way_of_the_device
 from jaxkern._core.special_arrays import check_unreduced, formula_for, unusual_type, vary_reduced
+from jaxkern._core.unfused import unfused
 
 Converter = Callable[[str, Any], Any]
 P = ParamSpec("P")
@@ -56,16 +58,23 @@ def jitted(
         positional = [n for n, p in parameters.items() if p.kind is p.POSITIONAL_OR_KEYWORD]
         optional = {name for name in arrays if parameters[name].default is None}
         body: Callable[..., Array] = f
+        name = f.__name__.lstrip("_")
 
         def run(frozen: Any, operands: dict[str, Any]) -> Array:
             options = _thaw(frozen)
-            check_unreduced(f.__name__, operands, linear and options.get("dtype") is None)
+            check_unreduced(name, operands, linear and options.get("dtype") is None)
             operands = vary_reduced(operands)
             if "implementation" in parameters and (kind := unusual_type(operands)):
                 options["implementation"] = formula_for(kind, options.get("implementation"))
-            return body(**operands, **options)
 
-        run.__name__ = f.__name__
+            def apply(**arrays: Any) -> Any:
+                results = body(**arrays, **options)
+                has_own_buffer = options.get("implementation") == "ffi"
+                return results if has_own_buffer else jax.tree.map(unfused, results)
+
+            return by_way_of_the_device(apply, operands)
+
+        run.__name__ = name
         compiled = jax.jit(run, static_argnums=0, inline=_INLINE)
 
         @wraps(f)
@@ -74,9 +83,9 @@ def jitted(
             if len(options) != len(args) + len(kwargs):
                 return f(*args, **kwargs)  # for Python's own error
             operands = {}
-            for name, convert in arrays.items():
-                if name in options and (options[name] is not None or name not in optional):
-                    operands[name] = convert(name, options.pop(name))
+            for key, convert in arrays.items():
+                if key in options and (options[key] is not None or key not in optional):
+                    operands[key] = convert(key, options.pop(key))
             try:
                 frozen = _freeze(options)
             except (TypeError, ValueError):  # such as a traced option, which `f` explains best

@@ -1,12 +1,13 @@
 """Shows a custom call to XLA's partitioner in a form that it can split."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax.core import ShapedArray
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import stablehlo
+from jax.extend.mlir.dialects import sdy, stablehlo
 from jax.interpreters import mlir
 
 
@@ -18,6 +19,17 @@ def is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
             n > 1 for name, n in context.mesh.shape.items() if name not in context.manual_axes
         )
     return context.num_devices > 1
+
+
+def unsharded_along(value: Any, axes: Collection[int]) -> ir.Value:
+    """A sharding constraint that needs no mesh, since types have none if `in_shardings` brings it.
+
+    Shardy puts the program's mesh in place of the empty one, and may split the axes marked "?".
+    """
+    if not jax.config.values.get("jax_use_shardy_partitioner", True):
+        return value
+    marks = ", ".join("{}" if axis in axes else "{?}" for axis in range(value.type.rank))
+    return sdy.sharding_constraint(value, ir.Attribute.parse(f"#sdy.sharding<mesh<[]>, [{marks}]>"))
 
 
 class LastAxisWhole:

@@ -12,7 +12,7 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
-from jaxkern._core.arguments import check_choice
+from jaxkern._core.arguments import check_implementation
 from jaxkern._core.custom_call import Uncovered
 from jaxkern._core.library import JAXKERN, Library
 from jaxkern._core.manifest import Target
@@ -65,7 +65,7 @@ class Operation(Primitive):
         **params: Any,
     ) -> Sequence[Array]:
         """Applies the op as `implementation` asks. `uncovered` names what has no kernel, if any."""
-        check_choice("implementation", implementation, (None, "ffi", "xla"))
+        check_implementation(implementation)
         if uncovered and implementation == "ffi":
             raise self._no_kernel(f"for {uncovered}")
         if uncovered or implementation == "xla":

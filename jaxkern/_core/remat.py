@@ -74,7 +74,7 @@ def _space(memory_kind: str) -> Any:
 
 def _offloading(eqn: JaxprEqn, stand_in: StandIn, how: Offloadable) -> tuple[JaxprEqn, JaxprEqn]:
     def offload(*operands: Array) -> list[Array]:
-        results = eqn.primitive.bind(*operands, **eqn.params)
+        results = jax.tree.leaves(eqn.primitive.bind(*operands, **eqn.params))
         return [*results, *jax.device_put(results[-stand_in.kept :], _space(how.dst))]
 
     def reload(*offloaded: Array) -> Sequence[Array]:

@@ -8,6 +8,7 @@ import jax
 from jax import Array
 from jax.core import ShapedArray
 
+OutSharding = jax.NamedSharding | jax.P | None
 Spec = list[Any]  # for each axis, the explicit mesh axes that shard it, or None
 
 

@@ -5,7 +5,8 @@ from typing import Any
 import jax
 from jax import Array, lax
 
-from jaxkern._core.arguments import check_choice
+from jaxkern._core.arguments import check_implementation
+from jaxkern._core.host_memory import is_on_host
 
 Operands = dict[str, Any]  # an array or a list of them, by name
 
@@ -44,13 +45,13 @@ def unusual_type(operands: Operands) -> str | None:
     for array in jax.tree.leaves(operands):
         if _axes("unreduced", array) or _axes("reduced", array):
             return "unreduced or reduced arrays"
-        if jax.typeof(array).memory_space == jax.memory.Space.Host:
+        if is_on_host(array):
             return "arrays in host memory"
     return None
 
 
 def formula_for(kind: str, implementation: Any) -> str:
-    check_choice("implementation", implementation, (None, "ffi", "xla"))
+    check_implementation(implementation)
     if implementation == "ffi":
         raise NotImplementedError(
             f"jaxkern has no kernels for {kind}. implementation=None runs plain JAX instead."

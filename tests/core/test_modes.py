@@ -88,13 +88,16 @@ def test_debug_nans_stops_at_a_nan(row, subject):
         jax.jit(row.function)(first, *subject.arrays[1:])
 
 
-def test_compile_time_evaluation_leaves_no_kernel_in_the_program(row, subject):
+def test_compile_time_evaluation_leaves_no_kernel_in_the_program(every_kernel, row, subject):
+    op = partial(row.function, implementation=row.implementation)
+
     def constant():
         with jax.ensure_compile_time_eval():
-            return row.function(*subject.arrays)
+            return op(*subject.arrays)
 
+    assert kernels_in(jax.jit(lambda: op(*subject.arrays)).lower())
     assert not kernels_in(jax.jit(constant).lower())
-    assert_close(jax.jit(constant)(), row.function(*subject.arrays))
+    assert_close(jax.jit(constant)(), op(*subject.arrays))
 
 
 def test_eval_shape(subject):
@@ -113,13 +116,12 @@ def test_calls_from_eight_threads(row, subject, rng):
     assert_close(eager, [value for (value, _), _ in results], tolerance)
 
 
-def test_an_eager_call_compiles_once_for_each_shape(row, subject, rng, caplog):
+def test_an_eager_call_compiles_once_for_each_shape(row, subject, rng, caplog, cold_caches):
     def compilations():
         caplog.clear()
         with jax.log_compiles():
             all_passes(subject)(*(jnp.asarray(operand.sample(rng)) for operand in row.operands))
         return sum(record.getMessage().startswith("Compiling") for record in caplog.records)
 
-    jax.clear_caches()
     assert compilations() > 0
     assert compilations() == 0

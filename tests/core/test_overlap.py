@@ -9,9 +9,18 @@ import numpy as np
 import pytest
 from jax import lax
 
+import jaxkern
 from jaxkern import add, glu, stack
 from op_table import ROWS
-from support import PLATFORM, assert_close, assert_same_bits, lower_for, needs_cuda_build, normal
+from support import (
+    PLATFORM,
+    TF32,
+    assert_close,
+    assert_same_bits,
+    lower_for,
+    needs_cuda_build,
+    normal,
+)
 
 pytestmark = pytest.mark.default_flags
 
@@ -64,6 +73,45 @@ def test_a_gated_unit_into_a_shifted_slice(rng):
     assert_close(
         jax.jit(partial(f, implementation="ffi"), donate_argnums=0)(jnp.array(x)), expected
     )
+
+
+# Each maps `h`, or a slice of it, to an array of the same shape.
+LAYERS = {
+    "conv1d": lambda h, w, **kw: jaxkern.conv1d(h, w, bias=w[0, 0], residual=h, **kw),
+    "matmul": lambda h, w, **kw: jaxkern.matmul(h, w[0], bias=w[0, 0], residual=h, **kw),
+    "add": lambda h, w, **kw: add(h, w[0, 0], **kw),
+    "snake": lambda h, w, **kw: jaxkern.snake(h, 1 + w[0, 0] ** 2, **kw),
+    "glu": lambda h, w, **kw: glu(h, gate=h, **kw),
+}
+
+
+def plain_convolution(x, w, **_):
+    return lax.conv_general_dilated(x[None], w, [1], "SAME", None, None, ("NWC", "WIO", "NWC"))[0]
+
+
+@pytest.mark.parametrize("implementation", [None, "xla"])
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        *(
+            (first, LAYERS[name])
+            for name in LAYERS
+            for first in (jaxkern.conv1d, plain_convolution)
+        ),
+        (jaxkern.conv1d, lambda h, w, **_: 2 * h),
+    ],
+    ids=[*(f"{name} of {first}" for name in LAYERS for first in ("ours", "lax's")), "jnp of ours"],
+)
+def test_a_shifted_update_of_an_array_that_was_reshaped(rng, first, second, implementation):
+    """Left to itself, XLA fuses the formula and the update into one loop, in place."""
+    x, w = normal(rng, (SIDE**2 // 64, 16)), normal(rng, (3, 16, 16), scale=0.2)
+    first, second = (partial(f, implementation=implementation) for f in (first, second))
+
+    def f(x, w):
+        h = first(x, w)
+        return h.at[3:].set(second(h[:-3], w))
+
+    assert_close(jax.jit(f)(x, w), f(x, w), TF32 if PLATFORM == "cuda" else 1e-5)
 
 
 def over_its_first_operand(row, implementation):

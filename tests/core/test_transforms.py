@@ -125,9 +125,21 @@ def test_hessian(subject):
     subject.check(subject.on_floats(transform), "forward tangent cotangent")
 
 
-def test_vmap_over_every_combination_of_axes(row, subject, rng):
-    choices = itertools.product(*([None, 0, len(operand.shape)] for operand in row.operands))
-    combinations = [axes for axes in choices if any(axis is not None for axis in axes)]
+def covering_pairs(choices):
+    """Few combinations, in which every two operands have every two of their choices."""
+
+    def pairs(combination):
+        return set(itertools.combinations(enumerate(combination), min(2, len(choices))))
+
+    candidates = [c for c in itertools.product(*choices) if any(axis is not None for axis in c)]
+    missing = set().union(*map(pairs, candidates))
+    while missing:
+        yield (best := max(candidates, key=lambda c: len(pairs(c) & missing)))
+        missing -= pairs(best)
+
+
+def test_vmap_over_every_pair_of_axes(row, subject, rng):
+    combinations = list(covering_pairs([[None, 0, len(each.shape)] for each in row.operands]))
     stacked = [operand.sample(rng, 2) for operand in row.operands]
 
     def build(op):

@@ -54,9 +54,9 @@ class _Snake(Op):
         )
 
     def _plan(
-        self, target: Target, *avals: ShapedArray, attributes: Attributes, live: Mask = ()
+        self, target: Target, *avals: ShapedArray, live: Mask = (), **params: Any
     ) -> CustomCall:
-        call = super()._plan(target, *avals, attributes=attributes)
+        call = super()._plan(target, *avals, **params)
         workspaces = call.workspaces if any(live[1:]) else ()
         return replace(call, workspaces=workspaces, may_repeat=(1, 2), gathers=True)
 
@@ -67,7 +67,9 @@ class _AntiAliasSnake(_Snake):
             return "ratios over 8 or filters over 64 taps"
         return super()._uncovered(operands, attributes)
 
-    def _results(self, *avals: ShapedArray, attributes: Attributes) -> Sequence[ShapedArray]:
+    def _results(
+        self, *avals: ShapedArray, attributes: Attributes, rank: int
+    ) -> Sequence[ShapedArray]:
         """Its formula is too long to trace for a type."""
         options = dict(attributes)
         return [anti_alias_result(avals[0], options["axis"], **_filters(options))]
