@@ -1,7 +1,9 @@
 """A convolution's sizes and options, and its comparison with torch in float64."""
 
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +11,17 @@ import jax.numpy as jnp
 import jaxkern
 import torch_reference as reference
 from support import PLATFORM, TF32, assert_close, derivatives, normal
+
+AS_ON_A_GPU = jax.make_user_context(False)  # so that JAX's caches keep those programs apart
+
+
+@contextmanager
+def formulas_of_a_gpu():
+    def choose(*arrays, cpu, default):
+        return default(*arrays)
+
+    with mock.patch.object(jax.lax, "platform_dependent", choose), AS_ON_A_GPU(True):
+        yield
 
 
 @dataclass(frozen=True)

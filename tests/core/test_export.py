@@ -11,7 +11,7 @@ from jax import export
 import jaxkern
 from jaxkern._core.library import BINARIES
 from jaxkern.models import bigvgan
-from op_table import BATCH, ROWS, Operand
+from op_table import BATCH, ROWS, Operand, convolution
 from subject import batch_mesh, every_pass, mesh_devices, shard, stored_arrays, value_and_gradients
 from support import PLATFORM, ROOT, TINY, assert_close, needs_cuda_build, normal, run_function
 
@@ -83,9 +83,18 @@ def test_without_the_checks_jax_refuses():
         export.export(jax.jit(jaxkern.geglu))(np.ones(8, np.float32))
 
 
+def in_float16(x, kernel, **options):
+    return jaxkern.conv1d(x.astype("float16"), kernel.astype("float16"), **options).astype(x.dtype)
+
+
+# For attributes that need larger operands than the table's rows have.
+WIDE = [Operand((1, 5, 69)), Operand((2, 69, 88), shared=True)]
+STORED_ROWS = [*ROWS, replace(convolution("conv1d_spare", in_float16, WIDE), tolerance=4e-3)]
+
+
 def store(platform, version, names):
     """Adds a stored export of those rows, as each new target or attribute must. Replace none."""
-    chosen = [row for row in ROWS if row.name in names]
+    chosen = [row for row in STORED_ROWS if row.name in names]
 
     def f(operands):
         return {
@@ -108,7 +117,7 @@ def test_a_stored_export_still_runs(every_kernel, path):
     if platform == "cuda" and PLATFORM != "cuda":  # the naive launchers stand in for the GPU's
         platform, exported = "cpu", replace(exported, platforms=("cpu",))
     names = jax.tree.unflatten(exported.in_tree, exported.in_avals)[0][0]
-    stored_rows = [row for row in ROWS if row.name in names]
+    stored_rows = [row for row in STORED_ROWS if row.name in names]
     operands = {row.name: stored_arrays(row) for row in stored_rows}
     with jax.default_device(jax.devices(platform)[0]):
         results = exported.call(operands)

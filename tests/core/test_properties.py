@@ -1,21 +1,25 @@
 """Random shapes, dtypes, axes and options against torch, and the adjoint identity."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import jax
 import numpy as np
-from hypothesis import assume, given
+import pytest
+from hypothesis import assume, example, given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as numpy_st
 
 import jaxkern
 import naive
 import torch_reference as reference
+from convolutions import formulas_of_a_gpu, layer
 from jaxkern._core.broadcasting import with_size
 from op_table import stacking
-from support import FLOATS, assert_close, derivatives, normal, wide
+from support import FLOATS, PLATFORM, assert_close, derivatives, normal, wide
 
 torch = reference.torch
+TOLERANCE = 2**-15 if PLATFORM == "cuda" else 1e-5  # for convolutions, as in `Layer.check`
 # Small sizes, and those around the widths of vectors, warps and tiles.
 sizes = st.integers(1, 9) | st.sampled_from([15, 16, 17, 31, 32, 33, 64, 65, 130])
 dtypes = st.sampled_from(FLOATS)
@@ -164,3 +168,40 @@ def test_products(rng, batches, size, dtype, activation, is_gated, has_bias):
     primals = [normal(rng, shape, dtype, k**-0.25) for shape in shapes]
     with naive.kernels_on_this_platform():
         check(rng, ours, theirs, primals, roundings=2 * bool(activation))
+
+
+@st.composite
+def short_layers(draw):
+    """Their padding may be negative, one-sided, or longer than the kernel."""
+    steps, taps, stride = draw(st.tuples(st.integers(1, 12), st.integers(1, 6), st.integers(1, 4)))
+    sizes = 2, steps, *draw(st.tuples(*[st.sampled_from([8, 9, 16, 72])] * 2)), taps
+    left, right = padding = draw(st.tuples(*[st.integers(-3, 9) | st.just(0)] * 2))
+    if draw(st.booleans()):
+        assume((steps - 1) * stride + taps > max(left, 0) + max(right, 0))
+        return layer(*sizes, transposed=True, stride=stride, padding=padding)
+    dilation = draw(st.sampled_from([1, 1, 2, 5]))
+    assume(min(steps + left, steps + right, steps + left + right - (taps - 1) * dilation) > 0)
+    return layer(*sizes, stride=stride, dilation=dilation, padding=padding)
+
+
+@pytest.mark.parametrize("route", ["default", "ffi", "xla", "xla as on a GPU"])
+@given(short_layers(), rngs)
+@example(
+    layer(2, 10, 16, 16, 16, transposed=True, stride=8, padding=(16, 0)), np.random.default_rng(0)
+)
+@example(layer(2, 5, 8, 8, 2, stride=2, padding=(2, 0)), np.random.default_rng(1))
+@example(layer(2, 5, 8, 8, 2, padding=(-1, 1)), np.random.default_rng(2))
+def test_short_clips_beside_one_of_nans(route, drawn, rng):
+    (primals, cotangent), (tangents, _) = drawn.sample(rng), drawn.sample(rng)
+    expected = reference.derivatives(partial(drawn.apply, reference), primals, tangents, cotangent)
+    setting = {"ffi": naive.kernels_on_this_platform, "xla as on a GPU": formulas_of_a_gpu}
+    with setting.get(route, nullcontext)():
+        f = drawn.function(None if route == "default" else route[:3])
+        run = jax.jit(partial(derivatives, f))
+        assert_close(run(primals, tangents, cotangent), expected, TOLERANCE)
+        for clip in (0, 1):
+            x, dx, g = (a.copy() for a in (primals[0], tangents[0], cotangent))
+            x[1 - clip] = dx[1 - clip] = g[1 - clip] = np.nan
+            results = run([x, *primals[1:]], [dx, *tangents[1:]], g)
+            ours, theirs = ([y[clip], dy[clip], gs[0][clip]] for y, dy, gs in (results, expected))
+            assert_close(ours, theirs, TOLERANCE)

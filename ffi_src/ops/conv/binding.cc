@@ -75,16 +75,19 @@ InputSnake take_snake(Call& call, const Convolution& c) {
   return {parameter("alpha"), parameter("beta"), call.attribute<bool>("log_scale")};
 }
 
-// Operands: x, the weights, the epilogue's, then any Snake's alpha and beta.
+// Operands: x, the weights, the epilogue's, then any Snake's alpha and beta. Each line of the
+// weights ends in `spare` zeros.
 template <bool kHasSnake>
 void bind_conv1d(Call& call) {
   const Array x = call.operand("x"), weights = call.operand("the weights").of(x.dtype);
   const Array y = call.result("y");
   const Convolution c = take_convolution(call, x, weights.shape.at(-3), y);
   const bool transposed = call.attribute<bool>("transposed");
+  const auto spare = call.attribute<int64_t>("spare", 0);
+  require(0 <= spare && spare <= INT32_MAX, "spare is ", spare);
   const ConvArgs args{c,
-                      transposed ? to_matrix(weights, c.window.taps, c.outputs, c.inputs)
-                                 : to_matrix(weights, c.window.taps, c.inputs, c.outputs),
+                      transposed ? to_matrix(weights, c.window.taps, c.outputs, c.inputs + spare)
+                                 : to_matrix(weights, c.window.taps, c.inputs, c.outputs + spare),
                       transposed, take_epilogue(call, c, y),
                       kHasSnake ? take_snake(call, c) : InputSnake{}};
   conv1d(call.ready(), args);

@@ -18,6 +18,7 @@ from jaxkern.ops.conv.choice import (
     Layout,
     forward_layout,
     packed_periods,
+    spare_columns,
     unfolded_layout,
     weight_gradient_layout,
 )
@@ -41,10 +42,14 @@ def call_convolution(
 
     # Tensor cores read TF32 only along the sum.
     transposed = x.dtype == jnp.float32 or (conv.transposed and not layout.folding)
-    kernel = _arrange_kernel(conv.inputs_first(kernel), layout)
-    weights = kernel.mT if transposed else kernel
+    weights = _arrange_kernel(conv.inputs_first(kernel), layout)
+    weights = weights.mT if transposed else weights
+    attributes: dict[str, Any] = {"transposed": transposed}
+    lines = math.prod(x.shape[:-2]) * conv.length // (layout.y_steps * layout.window.upsampling)
+    if spare := spare_columns(weights, lines, are_copied=weights.size != kernel.size):
+        weights, attributes["spare"] = pad_axis(weights, 2, 0, spare), spare
     return call_in_layout(
-        target, layout, weights, operands, conv, extras, not has_lengths, transposed=transposed
+        target, layout, weights, operands, conv, extras, not has_lengths, **attributes
     )
 
 

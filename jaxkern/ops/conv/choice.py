@@ -11,9 +11,12 @@ from jaxkern.ops.conv.convolution import Window
 from jaxkern.ops.conv.folding import Folding
 
 ALIGNMENT = 8  # TMA needs lines of 16-bit elements to start on multiples of 16 bytes
-BOX = 64  # channels that a kernel loads together. Each phase of a period must start on one.
+BOX = 64  # channels that a kernel loads together
 TILE_STEPS, CHUNK_STEPS = 128, 64  # the fewest that the two kernels take from a clip at once
 TILE_COLUMNS, MULTIPROCESSORS = 192, 132
+SECTOR_BYTES = 32
+# With so many lines and multiply-adds, a layer takes ten times as long as a pass over its weights.
+LONG_LINES, LONG_LAYER = 16384, 5 * 10**9
 
 Shape = tuple[Any, ...]
 
@@ -40,9 +43,14 @@ class Layout:
         return self.folding.y_steps if self.folding else 1
 
 
-def kernel_pays(window: Window, y: ShapedArray, *, is_forward: bool) -> bool:
+def kernel_pays(window: Window, x: ShapedArray, y: ShapedArray, *, is_forward: bool) -> bool:
     """Many short clips need packing. That loses if their window is long, or if it is a forward pass
-    that cuDNN runs as it is."""
+    that cuDNN runs as it is. So does padding the channels of a narrow layer with one tap, which XLA
+    runs as a product with no copies."""
+    channels = x.shape[-1], y.shape[-1]
+    is_padded = any(count % ALIGNMENT for count in channels)
+    if is_forward and is_padded and window.taps == window.period == 1 and max(channels) <= 2 * BOX:
+        return False
     if not all(isinstance(size, int) for size in y.shape):
         return True
     if 3 * y.shape[-2] >= TILE_STEPS * window.upsampling or y.size == 0:
@@ -72,6 +80,20 @@ def _fills_gpu(window: Window, y: Shape, columns: int = TILE_COLUMNS) -> bool:
     return math.prod(y[:-2]) * window.upsampling * math.ceil(y[-1] / columns) > MULTIPROCESSORS
 
 
+def spare_columns(weights: Any, lines: Any, *, are_copied: bool) -> int:
+    """The zeros to add to each line of the weights, for a result of so many lines in all.
+
+    TMA is slow on lines that start in the middle of a sector, and each tile loads all the weights.
+    But padding takes a pass over them, unless they `are_copied` anyway.
+    """
+    columns = weights.shape[-1]
+    is_slow = columns > BOX and columns * weights.dtype.itemsize % SECTOR_BYTES
+    is_long = not isinstance(lines, int) or lines >= max(
+        LONG_LINES, LONG_LAYER / (weights.size or 1)
+    )
+    return -columns % BOX if is_slow and (is_long or are_copied) else 0
+
+
 def forward_layout(window: Window, inputs: int, outputs: int, dtype: Any) -> Layout:
     def cycles(layout: Layout) -> float:
         w = layout.window
@@ -80,14 +102,17 @@ def forward_layout(window: Window, inputs: int, outputs: int, dtype: Any) -> Lay
         products = w.taps * (slices * max(columns / 2, 24 + columns / 4) + 40) / BOX
         return products + 2.7 * w.upsampling * math.ceil(layout.outputs / BOX) + 4
 
-    return _cheapest(window, inputs, outputs, cycles)
+    # Narrow phases are better folded or padded than left in a box that is mostly the next one's.
+    unit = ALIGNMENT if inputs > 2 * BOX else BOX
+    return _cheapest(unfolded_layout(window, inputs, outputs, unit), inputs, outputs, cycles)
 
 
-def unfolded_layout(window: Window, inputs: int, outputs: int) -> Layout:
+def unfolded_layout(window: Window, inputs: int, outputs: int, phase_unit: int = BOX) -> Layout:
+    """With a stride, each phase of x starts on a multiple of `phase_unit`."""
     return Layout(
         None,
         window,
-        _round_up(inputs, BOX if window.stride > 1 else ALIGNMENT),
+        _round_up(inputs, phase_unit if window.stride > 1 else ALIGNMENT),
         _round_up(outputs, BOX if window.upsampling > 1 else ALIGNMENT),
     )
 
@@ -98,11 +123,11 @@ def weight_gradient_layout(window: Window, inputs: int, outputs: int) -> Layout:
         columns = max(_round_up(layout.outputs, 32), BOX)
         return slots * max(columns / 2, 24 + columns / 4) / 16
 
-    return _cheapest(window, inputs, outputs, cycles)
+    return _cheapest(unfolded_layout(window, inputs, outputs), inputs, outputs, cycles)
 
 
 def _cheapest(
-    window: Window, inputs: int, outputs: int, cycles: Callable[[Layout], float]
+    unfolded: Layout, inputs: int, outputs: int, cycles: Callable[[Layout], float]
 ) -> Layout:
     """`cycles` is a multiprocessor's time for each period of a layout's window."""
 
@@ -115,11 +140,10 @@ def _cheapest(
         # Folding takes a pass over the weights, so it must be clearly better.
         return 1.15 * (cycles(layout) + copied / 6) / layout.folding.periods
 
-    return min(_layouts(window, inputs, outputs), key=cost)
+    return min([unfolded, *_folded_layouts(unfolded.window, inputs, outputs)], key=cost)
 
 
-def _layouts(window: Window, inputs: int, outputs: int) -> Iterator[Layout]:
-    yield unfolded_layout(window, inputs, outputs)
+def _folded_layouts(window: Window, inputs: int, outputs: int) -> Iterator[Layout]:
     for periods in (1, 2, 4, 8):
         folding = Folding(window, periods)
         channels = folding.x_steps * inputs, folding.y_steps * outputs

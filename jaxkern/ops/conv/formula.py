@@ -20,6 +20,7 @@ from jaxkern._core.sharding import with_result_type
 from jaxkern.ops.activations import activate
 from jaxkern.ops.conv.convolution import Convolution, WeightGradient, Window
 from jaxkern.ops.conv.folding import Folding, count_lines, pad_axis, resize, to_lines
+from jaxkern.ops.conv.guarded import lax_convolution
 
 # So few channels leave tensor cores idle, so up to 8 steps are folded to make at most FOLDED. That
 # adds arithmetic, which a CPU cannot spare.
@@ -140,7 +141,7 @@ def _direct(conv: Convolution, x: Array, kernel: Array) -> Array:
         x, after = pad_axis(x, 1, 0, after), 0
     elif 0 < w.before - after < w.stride:  # cuDNN pads both ends alike, and no more steps result
         after = w.before
-    return lax.conv_general_dilated(
+    return lax_convolution(
         x, kernel, [w.stride], [(w.before, after)], None, [w.dilation], ("NWC", "WIO", "NWC"),
         conv.groups, precision=conv.precision,
     )  # fmt: skip
@@ -153,7 +154,7 @@ def _by_phases(conv: Convolution, x: Array, kernel: Array) -> Array:
     x = pad_axis(x, 1, spare, 0)
     rows = count_lines(x.shape[1], w.dilation)
     after = count_lines(conv.length, w.dilation) + w.taps - 1 - before - rows
-    return lax.conv_general_dilated(
+    return lax_convolution(
         resize(x, (x.shape[0], rows, w.dilation, x.shape[2])), kernel[:, None], [1, 1],
         [(before, after), (0, 0)], None, None, ("NHWC", "HWIO", "NHWC"), conv.groups,
         precision=conv.precision,

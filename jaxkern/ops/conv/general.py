@@ -14,8 +14,10 @@ from jaxkern._core.broadcasting import broadcast_to
 from jaxkern._core.dispatch import jitted, operand
 from jaxkern._core.dtypes import HALF_FLOATS, weak_like
 from jaxkern._core.primitive import Implementation
+from jaxkern._core.sharding import OutSharding
 from jaxkern._core.special_arrays import formula_for
 from jaxkern.ops.conv.apply import convolve
+from jaxkern.ops.conv.guarded import lax_convolution
 
 
 @jitted(lhs=operand, rhs=operand)
@@ -31,7 +33,7 @@ def conv_general_dilated(
     batch_group_count: int = 1,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
-    out_sharding: jax.NamedSharding | jax.P | None = None,
+    out_sharding: OutSharding = None,
     *,
     implementation: Implementation = None,
 ) -> Array:
@@ -52,7 +54,7 @@ def conv_general_dilated(
     x, kernel = as_array("lhs", lhs), as_array("rhs", rhs)
 
     def plain(x: Array, kernel: Array) -> Array:
-        return lax.conv_general_dilated(
+        return lax_convolution(
             x, kernel, window_strides, padding, lhs_dilation, rhs_dilation, dimension_numbers,
             feature_group_count, batch_group_count, precision, preferred_element_type, out_sharding,
         )  # fmt: skip

@@ -65,7 +65,7 @@ class ClipOperation(Operation):
         y: Any = ctx.avals_out[0]
         # An operand with no channels, such as the lengths, cannot be sharded along them.
         others = {*weights.operands, *(n for n, aval in enumerate(avals) if aval.ndim != y.ndim)}
-        pays = kernel_pays(conv.window, y, is_forward=True)
+        pays = kernel_pays(conv.window, avals[0], y, is_forward=True)
         _check_choice(platform, ctx, Weights(others), pays, **params)
         if not is_partitioned(ctx):
             is_hopper = BINARIES[platform].runs_sm90(local_gpus(ctx))
@@ -204,7 +204,7 @@ class _WeightGradientKernel(Operation):
     ) -> Any:
         gradient = params["gradient"]
         avals: Any = ctx.avals_in
-        pays = kernel_pays(gradient.window, avals[1], is_forward=False)
+        pays = kernel_pays(gradient.window, *avals, is_forward=False)
         _check_choice(platform, ctx, Weights(), pays, **params)
         if not is_partitioned(ctx):
             call = partial(call_weight_gradient, target=self.target, gradient=gradient)

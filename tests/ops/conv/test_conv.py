@@ -50,6 +50,8 @@ def layers(*each):
     layer(2, 20, 5, 3, 4, stride=3),
     layer(1, 21, 64, 8, 4, stride=2, residual=True),
     layer(1, 2, 64, 8, 3, stride=5),
+    layer(2, 22, 136, 8, 4, stride=3),
+    layer(1, 21, 203, 8, 1, stride=2),
     layer(1, 40, 1, 16, 10, stride=5, padding="VALID"),
     layer(1, 30, 64, 8, 3, stride=2, dilation=3, padding="CAUSAL"),
     layer(1, 30, 8, 8, 3, stride=4, dilation=6, padding=(5, 0)),
@@ -78,12 +80,19 @@ def test_random_layers(rng, seed):
     layer(133, 9, 8, 8, 3, padding=(-4, 9)),
     layer(133, 9, 8, 8, 3, padding=(7, -5)),
     layer(133, 11, 64, 8, 4, stride=3, residual=True),
+    layer(133, 5, 136, 8, 3, stride=2),
     layer(133, 11, 1, 8, 2, stride=5, padding="VALID"),
     transposed(27, 4, 8, 64, 11, stride=5, padding=(0, -2)),
     transposed(133, 3, 8, 3, 6, stride=2, padding=1),
 )
 def test_many_short_clips(rng, layer, dtype):
     layer.check(rng, dtype)
+
+
+@layers(layer(2, 19, 69, 88, 3), layer(1, 19, 136, 199, 3, stride=2))
+def test_weights_whose_lines_are_padded_to_whole_sectors(rng, layer):
+    assert "spare" in jax.jit(layer.function()).lower(*layer.sample(rng, "float16")[0]).as_text()
+    layer.check(rng, "float16")
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -167,6 +176,7 @@ def test_the_bias_s_gradient_over_400000_steps_is_rounded_once(rng, implementati
     layer(3, 9, 72, 8, 5),
     layer(140, 9, 8, 8, 5),
     layer(3, 9, 3, 2, 4, stride=2),
+    layer(140, 5, 136, 8, 3, stride=2),
     transposed(3, 5, 8, 3, 6, stride=2),
 )
 @pytest.mark.parametrize("implementation", ["ffi", "xla"])

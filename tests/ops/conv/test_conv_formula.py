@@ -6,11 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax
 
 import torch_reference as reference
-from convolutions import layer, random_layer
-from jaxkern import conv1d
+from convolutions import formulas_of_a_gpu, layer, random_layer
+from jaxkern import conv1d, matmul
 from support import PLATFORM, assert_close, assert_same_bits, lower_for
 
 LAYERS = {
@@ -34,9 +33,8 @@ routes = pytest.mark.parametrize("implementation", ["xla"] if PLATFORM == "cuda"
 
 
 @pytest.fixture
-def as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(lax, "platform_dependent", lambda *arrays, cpu, default: default(*arrays))
-    with jax.make_user_context(False)(True):  # so that JAX's caches keep these programs apart
+def as_on_a_gpu():
+    with formulas_of_a_gpu():
         yield
 
 
@@ -104,3 +102,16 @@ def test_other_dtypes(dtype):
     x, kernel = jnp.arange(4).astype(dtype)[:, None], jnp.array([1, 10], dtype)[:, None, None]
     y = conv1d(x, kernel, bias=jnp.array([100]), padding="VALID")
     assert_same_bits(y[:, 0], np.array([110, 121, 132], dtype))
+
+
+@pytest.mark.parametrize("name", ["bias", "residual"])
+@pytest.mark.parametrize(
+    ("dtype", "wider"), [("int8", "int32"), ("uint8", "int8"), ("int32", "uint32")]
+)
+def test_an_integer_addend_that_could_wrap_around(name, dtype, wider):
+    x, addend = np.ones((1, 1), dtype), {name: np.ones((1, 1) if name == "residual" else 1, wider)}
+    for f, weights in [(conv1d, x[None]), (matmul, x)]:
+        with pytest.raises(
+            TypeError, match=f"{name} of dtype {wider} cannot be added to .* {dtype}"
+        ):
+            f(x, weights, **addend)

@@ -144,3 +144,12 @@ def test_flax_s_transposed_layer_maps_as_documented(rng, taps, stride, padding):
     x, left = exact_in_tf32(rng, (2, 6, 3)), max(taps - stride, 0) // 2
     trim = (left, taps - stride - left) if padding == "SAME" else (0, min(taps - stride, 0))
     assert_close(jaxkern.conv_transpose1d(x, kernel[::-1], stride=stride, padding=trim), theirs(x))
+
+
+def test_negative_padding_in_two_dimensions_does_not_read_the_next_image(rng):
+    x, kernel = normal(rng, (2, 4, 5, 8)), normal(rng, (2, 2, 8, 8))
+    x[1] = np.nan
+    options = {"dimension_numbers": ("NHWC", "HWIO", "NHWC"), "precision": "highest"}
+    y = jaxkern.conv_general_dilated(x, kernel, (1, 1), [(-1, 1), (-2, 1)], **options)
+    padded = np.pad(x[:1, 1:, 2:], [(0, 0), (0, 1), (0, 1), (0, 0)])
+    assert_close(y[:1], lax.conv_general_dilated(padded, kernel, (1, 1), "VALID", **options))

@@ -1,5 +1,7 @@
 """Convolutions on a mesh, beyond the sharded batch that every op is tested with."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -7,8 +9,8 @@ from jax.sharding import AxisType
 
 import naive
 from convolutions import layer
-from jaxkern import conv1d
-from support import assert_close, kernels_in
+from jaxkern import conv1d, conv_general_dilated
+from support import assert_close, kernels_in, normal
 
 LAYERS = [
     layer(4, 12, 8, 8, 3, dilation=2, activation="silu", residual=True),
@@ -69,3 +71,57 @@ def test_shards_add_their_gradients_in_float32():
         g = jax.device_put(g, jax.P("x"))
         pull = jax.vjp(lambda k: conv1d(jnp.ones_like(g), k), jnp.ones((1, 1, 1), g.dtype))[1]
         assert jax.jit(pull)(g)[0].item() == 1
+
+
+def grouped(implementation):
+    return partial(conv1d, groups=2, implementation=implementation)
+
+
+def ensemble(x, kernel):
+    """`vmap` makes groups of its own."""
+    return jax.vmap(partial(conv1d, x))(jnp.stack([kernel, 2 * kernel])).sum(0)
+
+
+def depthwise_2d(x, kernel):
+    x, kernel = x.reshape(4, 3, 4, 8), kernel.reshape(2, 2, 1, 8)
+    return conv_general_dilated(x, kernel, (1, 2), "SAME", None, None, ("NHWC", "HWIO", "NHWC"), 8)
+
+
+# Each has the shape of its kernel, and the shardings of that and of x.
+HAZARDS = {
+    "groups": (grouped(None), (3, 4, 8), jax.P(), jax.P("x")),
+    "groups, xla": (grouped("xla"), (3, 4, 8), jax.P(None, None, "y"), jax.P("x")),
+    "many taps": (partial(conv1d, groups=8, stride=2), (70, 1, 8), jax.P(), jax.P("y")),
+    "an ensemble": (ensemble, (3, 8, 8), jax.P(), jax.P("x")),
+    "2-D": (depthwise_2d, (4, 1, 8), jax.P(), jax.P("x")),
+    "taps": (partial(conv1d, dilation=2), (4, 8, 8), jax.P("x"), jax.P(None, None, "x")),
+    "time": (partial(conv1d, stride=4, dilation=2), (4, 8, 8), jax.P(None, "x"), jax.P(None, "x")),
+}
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit", "in_shardings"])
+@pytest.mark.parametrize("name", HAZARDS)
+def test_what_xla_s_partitioner_gets_wrong(rng, name, kind):
+    """With `in_shardings`, the function is traced with no mesh."""
+    f, shape, *specs = HAZARDS[name]
+    if (name, kind) == ("2-D", "Explicit"):
+        f = jax.sharding.auto_axes(f, out_sharding=jax.P("x"))
+
+    def passes(kernel, x):
+        y, pull = jax.vjp(f, x, kernel)
+        return y, pull(y)
+
+    operands, types = [normal(rng, shape), normal(rng, (4, 12, 8))], AxisType.__members__
+    expected = jax.jit(passes)(*operands)
+    axis_types = (types.get(kind, AxisType.Auto),) * 2
+    mesh = jax.make_mesh((2, 2), ("x", "y"), axis_types, devices=jax.devices("cpu"))
+    shardings = [jax.NamedSharding(mesh, spec) for spec in specs]
+    if kind == "in_shardings":
+        program = jax.jit(passes, in_shardings=shardings).lower(*operands).compile()
+    else:
+        with jax.set_mesh(mesh):
+            operands = jax.device_put(operands, shardings)
+            program = jax.jit(passes).lower(*operands).compile()
+    assert_close(program(*operands), expected)
+    if specs[0] == jax.P() and name != "groups":  # there XLA gathers x for the value already
+        assert "all-gather" not in program.as_text()
