@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 
 import torch_reference as reference
 from jaxkern import gather, last_token, take, take_along_axis
@@ -232,10 +233,13 @@ def test_vmap_does_not_copy_the_table():
         (gather, {"indices": np.ones((3, 1), int)}, ValueError, "may exceed x"),
         (take_along_axis, {"indices": np.ones((3, 1), int)}, ValueError, "must broadcast with x"),
         (take, {"axis": 2}, ValueError, "axis=2 is out of range"),
-        (take, {"mode": "wrap"}, ValueError, "mode must be one of"),
+        (take, {"mode": "drop"}, ValueError, "mode must be one of"),
+        (take, {"mode": "raise"}, NotImplementedError, "as in jnp.take"),
+        (take, {"out": np.ones(1)}, NotImplementedError, "as in jnp.take"),
+        (take, {"x": np.ones((2, 0))}, IndexError, "which is empty"),
         (take, {"indices": [0.5]}, TypeError, "indices must have an integer dtype"),
         (gather, {"axis": 2}, ValueError, "axis=2 is out of range"),
-        (gather, {"mode": "wrap"}, ValueError, "mode must be one of 'fill', 'clip'"),
+        (gather, {"mode": "wrap"}, ValueError, "mode must be one of None, 'fill'"),
         (gather, {"fill_value": np.nan}, ValueError, "not a value of x's dtype int8"),
         (gather, {"fill_value": 300}, ValueError, "not a value of x's dtype int8"),
         (gather, {"fill_value": [1]}, TypeError, "fill_value must be a constant scalar"),
@@ -385,3 +389,49 @@ def test_long_rows_that_are_not_aligned(rng, dtype, width):
     picks = take_along_axis(x, indices, 1, fill_value=3, implementation="ffi")
     padded = np.concatenate([x, np.full_like(x[:, :1], 3)], 1)
     assert_same_bits(picks, np.take_along_axis(padded, indices, 1))
+
+
+@implementations
+@pytest.mark.parametrize("mode", [None, "wrap"])
+def test_take_has_all_of_jnp_s_arguments_in_their_order(rng, implementation, mode):
+    x, indices = normal(rng, (3, 5)), np.array([-12, -5, -1, 3, 5, 11])
+    arguments = indices, 1, None, mode, False, False, 7.0
+    ours = partial(take, implementation=implementation)
+    actual, expected = (
+        derivatives(lambda x, f=f: f(x, *arguments), [x], [2 * x], np.ones((3, 6), np.float32))
+        for f in (ours, jnp.take)
+    )
+    assert_same_bits(actual, expected)
+    hints = {"unique_indices": True, "indices_are_sorted": True}
+    assert_same_bits(ours(x, np.arange(2), 0, **hints), x[:2])
+
+
+def test_take_wraps_64_bit_hashes():
+    hashes = [2**40 + 3, -(2**62), 2**63 - 1]
+    for indices in (hashes, np.array(hashes), np.uint64([2**64 - 1])):
+        assert take(np.arange(7), indices, mode="wrap").tolist() == [int(n) % 7 for n in indices]
+
+
+@implementations
+@pytest.mark.parametrize("wraps", [False, True])
+@pytest.mark.parametrize(
+    "mode", [None, "drop", "clip", "one_hot", "promise_in_bounds", *lax.GatherScatterMode], ids=str
+)
+def test_take_along_axis_has_all_of_jnp_s_modes(rng, implementation, mode, wraps):
+    x, indices = normal(rng, (2, 5)), np.array([[-6, -5, -1, 0], [4, 5, 9, 2]])
+    if "promise" in str(mode).lower():
+        indices = indices % 5
+    ours = take_along_axis(
+        x, indices, 1, mode, 7.0, wrap_negative_indices=wraps, implementation=implementation
+    )
+    mode = "one_hot" if mode is lax.GatherScatterMode.ONE_HOT else mode
+    expected = jnp.take_along_axis(x, indices, 1, mode, 7.0, wrap_negative_indices=wraps)
+    np.testing.assert_array_equal(ours, expected)
+
+
+@pytest.mark.parametrize("op", [take, take_along_axis])
+def test_out_sharding(op):
+    explicit = (jax.sharding.AxisType.Explicit,)
+    with jax.set_mesh(jax.make_mesh((4,), ("x",), explicit, devices=jax.devices("cpu"))):
+        picks = op(jnp.arange(9.0), jnp.arange(4) * 2, 0, out_sharding=jax.P("x"))
+    assert (picks.sharding.spec, picks.tolist()) == (jax.P("x"), [0, 2, 4, 6])
