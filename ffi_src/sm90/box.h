@@ -8,6 +8,9 @@ namespace jaxkern::sm90 {
 // Operands move in boxes of 64 lines, each of the 128 bytes that TMA swizzles.
 inline constexpr int kBox = 64, kLineBytes = 128, kBoxBytes = kBox * kLineBytes;
 
+// The caches hold lines of that size too, and fetch them in sectors.
+inline constexpr int kSectorBytes = 32;
+
 // One instruction sums over a slice: this many bytes of a K-major line, or 16 MN-major lines.
 inline constexpr int kSliceBytes = 32;
 

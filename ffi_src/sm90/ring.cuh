@@ -12,7 +12,7 @@ struct RingBarriers {
   LoadBarrier full[kMostStages];                     // the bytes have landed
   cutlass::arch::ClusterBarrier empty[kMostStages];  // the consumers have read them
 
-  // One thread calls this. `readers` counts the warps that read a stage.
+  // One thread calls this. `readers` counts the warps, over the whole cluster, that read a stage.
   // `writers` counts the threads that say when one has landed.
   __device__ __forceinline__ void init(int readers, int stages = kMostStages, int writers = 1) {
     for (int stage = 0; stage < stages; ++stage) {
@@ -29,6 +29,7 @@ struct Ring {
   Stage* stages;
   RingBarriers<kMostStages>& barriers;
   const int count = kMostStages, stride = 1;
+  const unsigned cluster = 1;  // the blocks whose producers fill each other's stages
   int index = 0;
   unsigned phase = 0;
 
@@ -62,10 +63,10 @@ struct Ring {
     return index * stride * sizeof(Stage);
   }
 
-  // Tells the producer that this warp has read the stage before the current one.
+  // Tells each block's producer that this warp has read the stage before the current one.
   __device__ __forceinline__ void release_previous() const {
     const unsigned lane = threadIdx.x % kWarp;
-    barriers.empty[(index ? index : count) - 1].arrive(/*block=*/lane, /*if=*/lane == 0);
+    barriers.empty[(index ? index : count) - 1].arrive(/*block=*/lane, /*if=*/lane < cluster);
   }
 };
 

@@ -21,7 +21,7 @@ struct Position {
 // near-square and find each other's operands in the L2 cache.
 class Schedule {
  public:
-  // A tile is `rows` by `columns`.
+  // A tile is `rows` by `columns`. Where blocks work in clusters, it is a cluster's.
   Schedule(Problem problem, int rows, int columns) : rows_(rows), columns_(columns) {
     const int64_t down = ceil_div(problem.m, rows_), across = ceil_div(problem.n, columns_);
     const int64_t height = std::min<int64_t>(down, kBandRows / rows_);

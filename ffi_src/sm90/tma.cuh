@@ -39,11 +39,15 @@ CUtensorMap make_tensor_map(const Matrix& matrix, int64_t batch, int64_t lines, 
       sizeof(T) * cuuint64_t(matrix.pitch),
       sizeof(T) * cuuint64_t(std::max(matrix.batch_stride, matrix.pitch))};
   const cuuint32_t box[] = {kLineElements<T>, box_lines, 1}, steps[] = {1, 1, 1};
+  // A miss fetches 256 bytes, unless that would be mostly another block's, as it is for long lines
+  // that straddle those of the cache.
+  const bool straddles = strides[0] > 256 && strides[0] % kLineBytes;
   CUtensorMap map;
-  const CUresult status =
-      tensor_map_encoder()(&map, Element<T>::kTma, 3, matrix.data, sizes, strides, box, steps,
-                           CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                           CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = tensor_map_encoder()(
+      &map, Element<T>::kTma, 3, matrix.data, sizes, strides, box, steps,
+      CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+      straddles ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS)
     throw std::runtime_error("cuTensorMapEncodeTiled failed with " + std::to_string(status));
   return map;
@@ -63,6 +67,14 @@ __device__ __forceinline__ void tma_load(const CUtensorMap& map, LoadBarrier& la
                                          Corner from) {
   cute::SM90_TMA_LOAD_3D::copy(&map, reinterpret_cast<uint64_t*>(&landed), kEvictNormally, to,
                                from.column, from.line, from.entry);
+}
+
+// To the same place in each of the cluster's `blocks`, and counted by the same barrier in each.
+__device__ __forceinline__ void tma_multicast(const CUtensorMap& map, LoadBarrier& landed, void* to,
+                                              Corner from, int blocks) {
+  cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, reinterpret_cast<uint64_t*>(&landed),
+                                         (1 << blocks) - 1, kEvictNormally, to, from.column,
+                                         from.line, from.entry);
 }
 
 // Into the L2 cache alone.

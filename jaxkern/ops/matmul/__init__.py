@@ -16,13 +16,11 @@ from jaxkern._core.dispatch import jitted, operand
 from jaxkern._core.dtypes import KERNEL_FLOATS, bias_dtype
 from jaxkern._core.precision import resolve_precision, unless_plain_precision
 from jaxkern._core.primitive import Implementation
-from jaxkern._core.sharding import mesh_of, spec_of
+from jaxkern._core.sharding import OutSharding, mesh_of, spec_of
 from jaxkern.ops.activations import check_activation, weak_after
 from jaxkern.ops.glu import NO_CLAMP, Clamp
 from jaxkern.ops.matmul.primitive import KERNELS
 from jaxkern.ops.matmul.product import Gate, Product
-
-OutSharding = jax.NamedSharding | jax.P | None
 
 
 @jitted(a=operand, b=operand, bias=operand, residual=operand)

@@ -14,6 +14,7 @@ from jaxkern._core.precision import is_highest
 from jaxkern.ops.matmul.product import Product
 
 ALIGNMENT = 8  # TMA needs lines of 16-bit elements to start on multiples of 16 bytes
+FAST_ALIGNMENTS = (64, 16)  # it is faster if they start on a cache line, or at least on a sector
 
 # Split-K needs a set of sums for each split of K. A split is never shorter than this, and a
 # product with more sums than fit twice fills the GPU as it is.
@@ -38,7 +39,7 @@ def call_kernel(*operands: Array, target: Target, product: Product, sm90: bool) 
         return math.prod(sizes[label] for label in labels)
 
     def padding(count: Any, is_line: bool) -> Any:
-        return -count % ALIGNMENT if sm90 and is_line else 0
+        return _line_padding(count) if sm90 and is_line else 0
 
     def to_matrices(array: Array, labels: str, rows: str, columns: str) -> Array:
         entries = batch if set(batch) & set(labels) else ""
@@ -104,6 +105,15 @@ def call_kernel(*operands: Array, target: Target, product: Product, sm90: bool) 
         _pad(_pad(result, 1, -more_m), 2, -more_n, count).reshape(*leading, count * columns)
         for result, count in zip(results, parts, strict=False)
     ]
+
+
+def _line_padding(count: Any) -> Any:
+    """Lines that need a copy anyway are padded to where TMA is fastest, if that adds little."""
+    if isinstance(count, int) and count % ALIGNMENT:
+        for unit in FAST_ALIGNMENTS:
+            if count >= 16 * unit:
+                return -count % unit
+    return -count % ALIGNMENT
 
 
 def _copies(

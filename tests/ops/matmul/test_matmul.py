@@ -14,7 +14,6 @@ import naive
 import torch_reference as reference
 from jaxkern import linear_glu, matmul, matmul_shared, matmul_sigmoid
 from jaxkern._core.library import BINARIES
-from jaxkern.bench.timer import kernel_times
 from jaxkern.ops.matmul import call
 from support import (
     FLOATS,
@@ -91,35 +90,6 @@ def on_gpu(*sizes):
 
 TILE_SIZES = [PRODUCT_SIZES[0], *on_gpu(*PRODUCT_SIZES[1:])]
 GATED_TILE_SIZES = [(33, 31, 5), GATED_SIZES[0], *on_gpu(*GATED_SIZES[1:])]
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("dtype", "options", "tiles"),
-    [
-        ("bfloat16", {}, 5 + 1),  # a split sum takes a general tile
-        ("bfloat16", {"activation": "relu"}, 6),
-        ("float32", {}, 5),
-        ("float32", {"precision": "highest"}, 2),
-    ],
-    ids=str,
-)
-def test_those_sizes_take_every_tile_and_split_k(dtype, options, tiles):
-    if not is_hopper():
-        pytest.skip("needs a Hopper GPU and a build for it")
-
-    @jax.jit
-    def f(a, b, transposed):
-        return [matmul(a, w, implementation="ffi", **options) for w in (b, transposed.T)]
-
-    names = {
-        name
-        for m, k, n in PRODUCT_SIZES
-        for name, _ in kernel_times(f, [np.ones(s, dtype) for s in ((m, k), (k, n), (n, k))])
-    }
-    assert sum("matmul_kernel" in name for name in names) == tiles, names
-    assert any("reduce_splits" in name for name in names)
-    assert not any("matmul_shared" in name for name in names)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

@@ -45,6 +45,7 @@ struct Grid {
   int64_t blocks;
   dim3 threads;
   size_t shared_bytes = 0;
+  unsigned cluster = 1;  // the blocks in each. More than one needs Hopper or later.
 };
 
 template <class... Parameters, class... Arguments>
@@ -66,6 +67,9 @@ void launch(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream,
   config.blockDim = grid.threads;
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = stream;
+  cudaLaunchAttribute cluster{.id = cudaLaunchAttributeClusterDimension};
+  cluster.val.clusterDim = {grid.cluster, 1, 1};
+  config.attrs = &cluster, config.numAttrs = grid.cluster > 1;
   check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 

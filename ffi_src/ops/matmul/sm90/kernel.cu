@@ -3,8 +3,10 @@
 // One block stays on each multiprocessor and takes tiles in turn. Its first warpgroup has the
 // producers, which keep TMA loading a ring of stages. The others are consumers: they multiply from
 // the ring with wgmma, then run the epilogue while the producers fill it for the next tile. The
-// tensor cores bound its speed, and on long products the chip's power limit bounds those. Clusters
-// that multicast b measure no faster.
+// tensor cores bound its speed, and on long products the chip's power limit bounds those.
+//
+// TMA is slow on lines that start in the middle of a sector, and then the loads bound it instead.
+// Two blocks may therefore form a cluster, and each load half of the b that both need.
 #include "ops/matmul/sm90/kernel.h"
 #include "ops/matmul/sm90/mainloop.cuh"
 #include "ops/matmul/sm90/plan.h"
@@ -41,12 +43,28 @@ __device__ __forceinline__ auto make_epilogue(const Parameters& p, Shared<Tile>&
   }
 }
 
+template <class Tile>
+__device__ __forceinline__ bool is_thin(const Parameters& p, int index) {
+  return Tile::kMayBeThin && index >= p.schedule.count();
+}
+
+// A cluster's tile after `index`. With thin tiles, each wave is dealt in the opposite order to the
+// one before, so that a cluster which has had one gets the next.
+template <class Tile>
+__device__ __forceinline__ int next_tile(const Parameters& p, int index, int stride) {
+  const bool has_edge = Tile::kMayBeThin && p.edge_column;
+  return has_edge ? index + 2 * (stride - index % stride) - 1 : index + stride;
+}
+
 // TMA is slow to make zeros, so the last row of tiles moves up to end with the matrix. Where it
 // then overlaps the row before, both store the same bits.
 template <class Tile>
 __device__ __forceinline__ Position locate(const Parameters& p, int index) {
-  Position tile = p.schedule.at(index);
-  tile.row = max(min(tile.row, tiled_shape<Tile>(p.out).rows - Tile::kRows), 0);
+  const bool thin = is_thin<Tile>(p, index);
+  Position tile = (thin ? p.edge : p.schedule).at(thin ? index - p.schedule.count() : index);
+  if (thin) tile.column = p.edge_column;
+  const int row = tile.row + cute::block_rank_in_cluster() * Tile::kRows;
+  tile.row = max(min(row, tiled_shape<Tile>(p.out).rows - Tile::kRows), 0);
   return tile;
 }
 
@@ -58,7 +76,7 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
   auto& shared = *reinterpret_cast<Shared<Tile>*>(memory);
   const int consumer = consumer_index();
 
-  if (threadIdx.x == 0) shared.barriers.init(kWarpgroupWarps * Tile::kBoxesDown);
+  if (threadIdx.x == 0) shared.barriers.init(kWarpgroupWarps * Tile::kBoxesDown * p.cluster);
   if (threadIdx.x == kWarp) {
     cute::prefetch_tma_descriptor(&p.a), cute::prefetch_tma_descriptor(&p.b[0]);
   }
@@ -67,18 +85,18 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
     cutlass::arch::fence_barrier_init();
   }
   if (consumer >= 0) shared.biases[consumer].clear();
-  __syncthreads();
+  p.cluster > 1 ? cute::cluster_sync() : __syncthreads();
 
-  TileRing<Tile> ring{shared.stages, shared.barriers};
-  const int first = blockIdx.x, blocks = gridDim.x;
+  TileRing<Tile> ring{.stages = shared.stages, .barriers = shared.barriers, .cluster = p.cluster};
+  const int first = cute::cluster_id_in_grid().x, clusters = cute::cluster_grid_dims().x;
   using Registers = RegisterShares<Tile::kConsumers, Tile::k3xTf32 ? 24 : 40>;
   if (consumer < 0) {
     Registers::give_as_producer();
     const int warp = warp_index();
     const Producer<T, Tile> producer(p, warp);
     if (warp < producer.kCount && cute::elect_one_sync()) {
-      for (int index = first; index < p.schedule.count(); index += blocks) {
-        producer.load(locate<Tile>(p, index), ring);
+      for (int index = first; index < p.tiles; index = next_tile<Tile>(p, index, clusters)) {
+        producer.load(locate<Tile>(p, index), is_thin<Tile>(p, index), ring);
       }
     }
     __syncwarp();
@@ -88,8 +106,8 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
     float sums[1][Tile::kColumns / 2];
     const int box_row = consumer % Tile::kBoxesDown;
     constexpr int kStride = Tile::kPingPong ? 2 : 1;
-    for (int index = first + consumer % kStride * blocks; index < p.schedule.count();
-         index += kStride * blocks) {
+    for (int index = first + consumer % kStride * clusters; index < p.tiles;
+         index = next_tile<Tile>(p, index, kStride * clusters)) {
       epilogue.begin(locate<Tile>(p, index), box_row);
       if (Tile::kPingPong && index > first) {
         ring.skip(p.steps);
@@ -104,16 +122,19 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
           if constexpr (Tile::kIsDeferred) return epilogue.is_busy();
           return false;
         };
-        multiply_tile<T, Tile>(p, sums[0], box_row, ring, is_busy, [&](bool is_last_step) {
-          if constexpr (Tile::kIsDeferred) epilogue.overlap(is_last_step);
-          const bool is_awaited = Tile::kPingPong && index + blocks < p.schedule.count();
-          if (is_last_step && is_awaited) PingPong::hand_over(consumer);
-        });
+        multiply_tile<T, Tile>(
+            p, sums[0], box_row, is_thin<Tile>(p, index), ring, is_busy, [&](bool is_last_step) {
+              if constexpr (Tile::kIsDeferred) epilogue.overlap(is_last_step);
+              const bool is_awaited = Tile::kPingPong && index + clusters < p.tiles;
+              if (is_last_step && is_awaited) PingPong::hand_over(consumer);
+            });
       }
       epilogue.finish(sums);
     }
     epilogue.drain();
   }
+  // The other block may still arrive at this one's barriers.
+  if (p.cluster > 1) cute::cluster_arrive_relaxed(), cute::cluster_wait();
 }
 
 template <class T, class Tile>
@@ -121,66 +142,76 @@ Parameters make_parameters(const MatmulArgs& args, Plan plan) {
   // 3xTF32's operands are rounded already.
   using Loaded = std::conditional_t<std::is_same_v<T, float> && !Tile::k3xTf32, RoundedToTf32, T>;
   const Epilogue& out = args.out;
-  const int a_lines = args.a_transposed ? kBox : std::min<int64_t>(round_up(out.m, 8), kBox);
   const auto operand = [&](const Matrix& matrix, int64_t lines, int64_t columns, bool transposed,
-                           int box_lines = kBox) {
+                           int box_lines) {
     if (transposed) std::swap(lines, columns);
     return make_tensor_map<Loaded>(matrix, out.batch, lines, columns, box_lines);
   };
   const auto [rows, columns] = tiled_shape<Tile>(out);
-  const Schedule schedule({plan.splits, out.batch, rows, columns}, Tile::kRows,
-                          Tile::kColumns / out.sides());
+  const auto schedule_of = [&](int64_t width) {
+    return Schedule({plan.splits, out.batch, rows, width}, Tile::kRows * plan.cluster,
+                    Tile::kColumns / out.sides());
+  };
+  const int edge_column = plan.thin_edge ? columns - columns % Tile::kColumns : 0;
+  Parameters p{.schedule = schedule_of(plan.thin_edge ? edge_column : columns),
+               .edge = schedule_of(1),
+               .edge_column = edge_column,
+               .steps = count_steps<T, Tile>(args, plan),
+               .cluster = unsigned(plan.cluster),
+               .out = out};
+  p.tiles = p.schedule.count() + plan.thin_edge * p.edge.count();
+
+  const int b_lines = kBox / plan.cluster;
   if constexpr (Tile::kIsSwapped) {
-    return {.a = operand(args.b[0], args.k, out.n, false, kLineElements<T>),
-            .b = {operand(args.a, out.m, args.k, false)},
-            .schedule = schedule,
-            .steps = count_steps<T, Tile>(args, plan),
-            .a_lines = kBox,
-            .a_transposed = true,
-            .b_transposed = true,
-            .a_batched = args.b[0].batch_stride != 0,
-            .b_batched = args.a.batch_stride != 0,
-            .out = out};
+    p.a_lines = kBox;
+    p.a = operand(args.b[0], args.k, out.n, false, kLineElements<T>);
+    p.b[0] = operand(args.a, out.m, args.k, false, b_lines);
+    p.a_transposed = p.b_transposed = true;
+    p.a_batched = args.b[0].batch_stride, p.b_batched = args.a.batch_stride;
+  } else {
+    p.a_lines = args.a_transposed ? kBox : std::min<int64_t>(round_up(out.m, 8), kBox);
+    p.a = operand(args.a, out.m, args.k, args.a_transposed, p.a_lines);
+    for (int side = 0; side < out.sides(); ++side) {
+      p.b[side] = operand(args.b[side], args.k, out.n, args.b_transposed, b_lines);
+    }
+    p.results = make_epilogue_maps<T>(out);
+    p.a_transposed = args.a_transposed, p.b_transposed = args.b_transposed;
+    p.a_batched = args.a.batch_stride, p.b_batched = args.b[0].batch_stride;
   }
-  return {operand(args.a, out.m, args.k, args.a_transposed, a_lines),
-          {operand(args.b[0], args.k, out.n, args.b_transposed),
-           out.gated() ? operand(args.b[1], args.k, out.n, args.b_transposed) : CUtensorMap{}},
-          make_epilogue_maps<T>(out),
-          schedule,
-          count_steps<T, Tile>(args, plan),
-          a_lines,
-          args.a_transposed,
-          args.b_transposed,
-          args.a.batch_stride != 0,
-          args.b[0].batch_stride != 0,
-          out};
+  return p;
 }
 
 template <class T, class Tile>
 void launch_plan(Executor stream, MatmulArgs args, Plan plan, int multiprocessors) {
   const Epilogue out = args.out;
   if (plan.splits > 1) args.out = into_partial_sums(out, plan.splits, args.workspace);
-  const Parameters parameters = make_parameters<T, Tile>(args, plan);
+  const Parameters p = make_parameters<T, Tile>(args, plan);
   // Where power bounds the speed, even waves on fewer blocks end sooner than a ragged last one.
-  const int tiles = parameters.schedule.count(), waves = ceil_div(tiles, multiprocessors);
-  const bool is_long = waves > 2 && parameters.steps >= 32;
-  const int blocks = is_long ? ceil_div(tiles, waves) : std::min(tiles, multiprocessors);
-  launch(matmul_kernel<T, Tile>, {blocks, Tile::kThreads, sizeof(Shared<Tile>)}, stream,
-         parameters);
+  const int most = multiprocessors / plan.cluster, waves = ceil_div(p.tiles, most);
+  const bool is_long = waves > 2 && p.steps >= 32 && !plan.thin_edge;
+  const int clusters = is_long ? ceil_div(p.tiles, waves) : std::min(p.tiles, most);
+  launch(matmul_kernel<T, Tile>,
+         {clusters * plan.cluster, Tile::kThreads, sizeof(Shared<Tile>), p.cluster}, stream, p);
   if (plan.splits > 1) reduce_splits<T>(stream, args.out.z[0], plan.splits, out);
 }
 
-}  // namespace
-
-void matmul(Executor stream, const MatmulArgs& args) {
+void launch_product(Executor stream, const MatmulArgs& args, int multiprocessors) {
   const CopiedProduct copied = *plan_copies(args);
-  const int multiprocessors = device_attribute(cudaDevAttrMultiProcessorCount);
   const Plan plan = choose_plan(args, copied, multiprocessors);
   for_each_tile(args, [&]<class T, class Tile>(int tile) {
     if (tile != plan.tile) return;
     if (!Tile::kIsSwapped) launch_copies(stream, copied.copies);
     launch_plan<T, Tile>(stream, Tile::kIsSwapped ? args : copied.args, plan, multiprocessors);
   });
+}
+
+}  // namespace
+
+void matmul(Executor stream, const MatmulArgs& args) {
+  const int multiprocessors = device_attribute(cudaDevAttrMultiProcessorCount);
+  const auto parts = peel_remainder(args, multiprocessors);
+  if (!parts) return launch_product(stream, args, multiprocessors);
+  for (const MatmulArgs& part : *parts) launch_product(stream, part, multiprocessors);
 }
 
 }  // namespace jaxkern::sm90

@@ -13,9 +13,11 @@ namespace jaxkern::sm90 {
 struct Parameters {
   CUtensorMap a, b[2];
   EpilogueMaps results;
-  Schedule schedule;
+  Schedule schedule, edge;  // of the whole tiles, and of any thin ones after them
+  int tiles, edge_column;   // their count together, and where the thin ones start
   int steps;
-  int a_lines;  // that TMA fills in a box. The others belong to no row of the result.
+  unsigned cluster;  // as in `Plan`
+  int a_lines;       // that TMA fills in a box. The others belong to no row of the result.
   bool a_transposed, b_transposed, a_batched, b_batched;
   Epilogue out;
 };
@@ -45,10 +47,11 @@ __device__ __forceinline__ void dispatch_order(const Parameters& p, F f) {
 
 // A consumer warpgroup's part of one tile. One step's products stay in flight while the next start,
 // and during `meanwhile(is_last_step)`. That follows the last step, and any step if `is_busy()`.
+// A thin tile gets the sums of its first box alone.
 template <class T, class Tile, int kCount, class F, class G>
 __device__ __forceinline__ void multiply_tile(const Parameters& p, float (&sums)[kCount],
-                                              int box_row, TileRing<Tile>& ring, F is_busy,
-                                              G meanwhile) {
+                                              int box_row, bool is_thin, TileRing<Tile>& ring,
+                                              F is_busy, G meanwhile) {
   const auto place = [](const Box& box) {  // the shuffle keeps it from being worked out each step
     return __shfl_sync(kWholeWarp, Descriptor<Major::K>(&box).place(), 0);
   };
@@ -57,7 +60,7 @@ __device__ __forceinline__ void multiply_tile(const Parameters& p, float (&sums)
   int step = 0;
   do {
     const int stop = is_busy() ? step + 1 : p.steps;
-    dispatch_order<T>(p, [&]<Major kA, Major kB>() {
+    const auto multiply = [&]<Major kA, Major kB>(auto& sums) {
 #pragma unroll 1
       do {
         const uint32_t stage = unsigned(ring.acquire()) / kChunkBytes;
@@ -74,6 +77,13 @@ __device__ __forceinline__ void multiply_tile(const Parameters& p, float (&sums)
         if (step > 0) ring.release_previous();
         ring.advance();
       } while (++step < stop);
+    };
+    dispatch_order<T>(p, [&]<Major kA, Major kB>() {
+      if (Tile::kMayBeThin && is_thin) {
+        multiply.template operator()<kA, kB>(reinterpret_cast<float (&)[kBoxValues]>(sums));
+      } else {
+        multiply.template operator()<kA, kB>(sums);
+      }
     });
     meanwhile(step == p.steps);
   } while (step < p.steps);

@@ -31,6 +31,7 @@ struct Tile {
   static constexpr int kRows = kBoxesDown * kBox, kColumns = kBoxesAcross * kBox;
   static constexpr int kThreads = kWarpgroup * (1 + kConsumers);
   static constexpr bool kPingPong = kBoxesDown < kConsumers;
+  static constexpr bool kMayBeThin = kBoxesAcross > 2 && !kPingPong && !kIsSwapped;  // see `Plan`
 };
 
 using LargeTile = Tile<2, 2, 4, 4>;  // 128 × 256, cooperative: the least traffic for each product
