@@ -16,6 +16,8 @@ struct Call::Frame {
   ffi::RemainingArgs operands;
   ffi::RemainingRets results;
   ffi::Dictionary attributes;
+  // The attributes that Python says change the result, until the binding asks for them.
+  mutable std::vector<std::string_view> unread;
 };
 
 namespace {
@@ -72,6 +74,18 @@ struct Extent {
   }
 };
 
+// The attribute "must_read" holds names, each followed by a space.
+std::vector<std::string_view> names_to_read(const ffi::Dictionary& attributes) {
+  std::vector<std::string_view> names;
+  if (!attributes.contains("must_read")) return names;
+  const auto text = attributes.get<std::string_view>("must_read");
+  require(text.has_value(), "must_read is not a string");
+  for (size_t start = 0, end; (end = text->find(' ', start)) != text->npos; start = end + 1) {
+    names.push_back(text->substr(start, end - start));
+  }
+  return names;
+}
+
 std::vector<TargetEntry>& targets() {
   static std::vector<TargetEntry> entries;
   return entries;
@@ -108,10 +122,14 @@ Workspace Call::workspace(DType dtype) {
   return {array.data, array.size() * size_of(dtype)};
 }
 
-bool Call::has_attribute(std::string_view name) const { return frame_.attributes.contains(name); }
+bool Call::has_attribute(std::string_view name) const {
+  std::erase(frame_.unread, name);
+  return frame_.attributes.contains(name);
+}
 
 template <class T>
 T Call::attribute(std::string_view name) const {
+  std::erase(frame_.unread, name);
   const auto value = frame_.attributes.get<typename Stored<T>::Type>(name);
   require(value.has_value(), "attribute ", name, " is missing or has the wrong type");
   if constexpr (!std::is_same_v<typename Stored<T>::Type, T>) {
@@ -151,9 +169,15 @@ std::function<XLA_FFI_Error*(XLA_FFI_CallFrame*)> make_handler(const char* name,
       return std::string(JAXKERN_LIBRARY " ") + name + ": " + error.what();
     };
     try {
-      const Call::Frame frame{to_executor(context), operands, results, attributes};
+      const Call::Frame frame{to_executor(context), operands, results, attributes,
+                              names_to_read(attributes)};
       Call call(frame);
       binding(call);
+      if (!frame.unread.empty()) {
+        reject("it never read the attribute ", frame.unread[0],
+               ", on which the formula depends. Read that in the binding. If it is an array, "
+               "declare it in the formula as a positional parameter with no default");
+      }
       return ffi::Error::Success();
     } catch (const std::invalid_argument& error) {
       return ffi::Error::InvalidArgument(explain(error));

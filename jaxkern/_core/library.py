@@ -37,6 +37,10 @@ class Library:
             jax.ffi.register_ffi_target_as_batch_partitionable(target)
             TARGET_NAMES.add(target)
 
+    def __deepcopy__(self, memo: object) -> "Library":
+        """It stands for code that the process has loaded once."""
+        return self
+
     def __repr__(self) -> str:
         statuses = (f"{platform}: {binary.status}" for platform, binary in self.binaries.items())
         return f"<Library {self.name}. {'. '.join(statuses)}>"

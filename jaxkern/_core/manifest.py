@@ -26,6 +26,18 @@ class Target:
     _: KW_ONLY
     workspace: Callable[..., jax.ShapeDtypeStruct] | None = field(default=None, compare=False)
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or type(self.version) is not int:
+            raise TypeError(
+                f"name must be a string and version an integer, got {self.name!r} and "
+                f"{self.version!r}"
+            )
+        if not (self.workspace is None or callable(self.workspace)):
+            raise TypeError(
+                "workspace must be a function of the formula's arguments, such as `lambda *_, "
+                f"**__: jax.ShapeDtypeStruct((1000,), 'float32')`; got {self.workspace!r}"
+            )
+
     def full_name(self, library: str = "jaxkern") -> str:
         """That of the custom call, as lowered programs show it."""
         return f"{library}_{self.name}_v{self.version}"

@@ -1,7 +1,8 @@
 """A function that runs native kernels, and behaves under JAX's transforms as its formula does."""
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import jax
@@ -16,9 +17,10 @@ from jaxkern._core.custom_call import CustomCall
 from jaxkern._core.derivatives import Mask, is_inexact, nonlinear
 from jaxkern._core.dispatch import jitted
 from jaxkern._core.dtypes import KERNEL_FLOATS
-from jaxkern._core.library import Library
+from jaxkern._core.library import JAXKERN, Library
 from jaxkern._core.manifest import Target
 from jaxkern._core.primitive import EVERYWHERE, Implementation
+from jaxkern.extend.fingerprint import fingerprint
 from jaxkern.extend.signature import Signature
 
 Attributes = tuple[tuple[str, Any], ...]  # hashable, as a primitive's parameters must be
@@ -60,25 +62,27 @@ class Op:
         dtypes: Collection[DTypeLike] = KERNEL_FLOATS,
         platforms: Collection[str] = EVERYWHERE,
     ) -> None:
+        if not callable(formula):
+            raise TypeError(f"formula must be a function, got {formula!r}")
         if not isinstance(library, Library):
             raise TypeError(f"library must be an extend.Library, got {library!r}")
         for name, target in {"forward": forward, "backward": backward, "jvp": jvp}.items():
             if not isinstance(target, Target | None):
                 raise TypeError(f"{name} must be an extend.Target or None, got {target!r}")
-        for platform in _several(platforms):
+        for platform in (platforms := _several(platforms)):
             check_choice("each of platforms", platform, EVERYWHERE)
 
         self._formula, self._signature = formula, Signature(formula)
         self._core_axes = _checked_core_axes(core_axes, self._signature)
         self._weights = _checked_weights(_several(weights), self._signature)
-        self._dtypes = {jnp.dtype(dtype) for dtype in dtypes}
+        self._dtypes = _checked_dtypes(_several(dtypes))
         functools.update_wrapper(self, formula, updated=())
         self.__name__ = forward.name if forward else getattr(formula, "__name__", "op").lstrip("_")
         self.__signature__ = self._signature.with_implementation()
         self._primitive = nonlinear(
             self.__name__, [forward, jvp, backward], formula=self._flat_formula,
             results=self._results, plan=self._plan, weights=self._weights, library=library,
-            platforms=_several(platforms),
+            platforms=platforms,
         )  # fmt: skip
 
         def apply(
@@ -95,6 +99,10 @@ class Op:
         arrays, attributes = self._signature.bind(args, kwargs)
         return self._jitted(list(arrays.values()), list(arrays), attributes, implementation)
 
+    def __deepcopy__(self, memo: Any) -> "Op":
+        """Like a function, it never changes. Model libraries copy the layers that hold one."""
+        return self
+
     def __repr__(self) -> str:
         return f"<Op {self.__name__} of {self._primitive.library.name}>"
 
@@ -109,6 +117,7 @@ class Op:
         results = self._primitive(
             *operands,
             attributes=tuple(attributes.items()),
+            rank=operands[0].ndim,
             implementation=implementation,
             uncovered=self._uncovered(operands, attributes),
         )
@@ -142,7 +151,13 @@ class Op:
                     "among its weights"
                 )
 
-    def _flat_formula(self, *operands: Array, attributes: Attributes) -> list[Array]:
+    def _flat_formula(self, *operands: Array, attributes: Attributes, rank: int) -> list[Array]:
+        """`rank` is the first array's as the caller saw it. The formula need take no other, so it
+        is mapped over the axes that `vmap` has put in front since."""
+        if operands[0].ndim > rank:
+            axes = tuple(None if n in self._weights else 0 for n in range(len(operands)))
+            entry = functools.partial(self._flat_formula, attributes=attributes, rank=rank)
+            return jax.vmap(entry, axes)(*operands)
         results = self._formula(*operands, **dict(attributes))
         flat = list(results) if isinstance(results, tuple | list) else [results]
         if not flat or not all(isinstance(result, Array) for result in flat):
@@ -151,9 +166,17 @@ class Op:
             )
         return flat
 
-    def _results(self, *avals: ShapedArray, attributes: Attributes) -> Sequence[ShapedArray]:
-        traced = jax.make_jaxpr(functools.partial(self._flat_formula, attributes=attributes))
-        results = [aval.update(weak_type=False) for aval in traced(*avals).out_avals]
+    def _results(
+        self, *avals: ShapedArray, attributes: Attributes, rank: int
+    ) -> Sequence[ShapedArray]:
+        formula = functools.partial(self._flat_formula, attributes=attributes, rank=rank)
+        traced = jax.make_jaxpr(formula)(*avals)
+        if any(isinstance(constant, jax.core.Tracer) for constant in traced.consts):
+            raise TypeError(
+                f"the formula of {self.__name__} closes over a traced value, which its kernels "
+                "cannot see. Pass that as an array: a positional parameter with no default."
+            )
+        results = [aval.update(weak_type=False) for aval in traced.out_avals]
         core = Core.of(avals[0].ndim, *self._span(dict(attributes)))
         for result in results:
             if not _has_rows(result, avals[0], core, may_broadcast=False):
@@ -164,19 +187,62 @@ class Op:
         return results
 
     def _plan(
-        self, target: Target, *avals: ShapedArray, attributes: Attributes, live: Mask = ()
+        self,
+        target: Target,
+        *avals: ShapedArray,
+        attributes: Attributes,
+        rank: int,
+        live: Mask = (),
     ) -> CustomCall:
         workspaces = []
         if target.workspace:
             scratch = target.workspace(*avals, **dict(attributes))
+            if not (hasattr(scratch, "shape") and hasattr(scratch, "dtype")):
+                raise TypeError(
+                    f"the workspace of {target.name} must return a jax.ShapeDtypeStruct, "
+                    f"got {scratch!r}"
+                )
             workspaces.append(ShapedArray(scratch.shape, scratch.dtype))
         axis, span = self._span(dict(attributes))
         given = {name: value for name, value in attributes if value is not None}
+        if names := self._must_read(avals, attributes, rank, live):
+            given["must_read"] = "".join(f"{name} " for name in names)
         return CustomCall(given, axis, workspaces, span=span)
 
+    def _must_read(
+        self, avals: Sequence[ShapedArray], attributes: Attributes, rank: int, live: Mask
+    ) -> list[str]:
+        """The attributes without which a kernel would be wrong: those that have no default, and
+        those whose default would give another formula, or for a derivative other gradients."""
+        if self._primitive.library is JAXKERN:  # whose formulas have no defaults to compare with
+            return []
 
-def _several(names: Collection[str]) -> tuple[str, ...]:
-    return (names,) if isinstance(names, str) else tuple(names)
+        @functools.cache
+        def program(attributes: Attributes) -> str:
+            formula = functools.partial(self._flat_formula, attributes=attributes, rank=rank)
+            return fingerprint(formula, avals, live)
+
+        def matters(name: str) -> bool:
+            try:
+                usual = tuple({**dict(attributes), name: self._signature.default(name)}.items())
+                return usual != attributes and program(usual) != program(attributes)
+            except Exception:  # there is no default, or it does not even suit these arrays
+                return True
+
+        return [name for name, _ in attributes if matters(name)]
+
+
+def _several(values: Any) -> tuple[Any, ...]:
+    """One value stands for a list of it."""
+    is_one = isinstance(values, str) or not isinstance(values, Iterable)
+    return (values,) if is_one else tuple(values)
+
+
+def _checked_dtypes(dtypes: Sequence[Any]) -> set[Any]:
+    if not any(dtype is None for dtype in dtypes):  # which NumPy would take for float64
+        with suppress(TypeError):
+            return set(map(jnp.dtype, dtypes))
+    raise TypeError(f"dtypes must list dtypes, such as ['float32']; got {list(dtypes)}")
 
 
 def _checked_core_axes(axes: Any, signature: Signature) -> Sequence[int] | str:

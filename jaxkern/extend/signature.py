@@ -10,7 +10,7 @@ import numpy as np
 from jaxkern._core.dispatch import operand
 
 # Those of the call layer and of JAX's lowering.
-_RESERVED = {"implementation", "live", "axis_shown_last", "ctx"}
+_RESERVED = {"implementation", "live", "must_read", "axis_shown_last", "ctx"}
 
 
 class Signature:
@@ -22,6 +22,11 @@ class Signature:
         self.arrays = [name for name, p in self.parameters.items() if _is_array(p)]
         if taken := _RESERVED.intersection(self.parameters).difference(self.arrays):
             raise ValueError(f"an attribute cannot be named {min(taken)}; rename that parameter")
+
+    def default(self, name: str) -> Any:
+        """As `bind` would give it. It raises if that attribute has none."""
+        parameter = self.parameters[name]
+        return _as_attribute(name, parameter.default, _wants_floats(parameter))
 
     def bind(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]

@@ -43,7 +43,8 @@ class Subject:
         self.arrays, self.weights = list(map(np.asarray, arrays)), weights
         self.is_float = tuple(map(is_inexact, self.arrays))
         self.floats = list(compress(self.arrays, self.is_float))
-        self.rng = np.random.default_rng(0)
+        # With the caller's seed a tangent would equal its array, along which a norm is flat.
+        self.rng = np.random.default_rng(list(b"check_op's directions"))
         self.tangents = self.random_like(self.floats)
         self.cotangents = self.random_like(_floats_of(jax.eval_shape(formula, *self.arrays)))
 

@@ -4,6 +4,7 @@ import re
 from functools import partial
 
 import jax
+import numpy as np
 import pytest
 
 from jaxkern.extend import Target, check_op
@@ -26,6 +27,16 @@ def test_a_right_op_passes_with_its_kernels(arrays):
     calls = check_op(scale_op(), arrays)
     without = {name for name, targets in calls.items() if "samples_scale_v2" not in targets}
     assert without == {"eager", "independent axes", "Auto mesh"}
+
+
+def test_arrays_from_the_most_usual_seed():
+    """A norm's tangent along x itself is nothing but rounding, in which two right ones differ."""
+
+    def norm(x, implementation):
+        squares = (x**2).sum(-1, keepdims=True)
+        return x / squares**0.5 if implementation == "xla" else x * jax.lax.rsqrt(squares)
+
+    check_op(norm, [np.float32(np.random.default_rng(0).standard_normal((8, 33)))], checks=["jvp"])
 
 
 def test_a_wrong_backward_kernel(arrays):
@@ -69,8 +80,6 @@ def test_a_nan_is_a_difference(arrays):
 
 
 def check_on_one_device():
-    import numpy as np
-
     assert len(jax.devices()) == 1
     x = np.linspace(0, 1, 12, dtype="float32").reshape(4, 3)
     check_op(cumsum_op([-1]), [x])

@@ -8,6 +8,7 @@ from importlib import metadata
 
 import pytest
 
+from jaxkern import __version__
 from jaxkern._core.library import BINARIES
 from jaxkern.extend import cmake_dir
 from support import ROOT, run_python
@@ -70,3 +71,20 @@ def test_its_glue_is_short_and_uses_no_private_names():
     text = "".join((EXAMPLE / name).read_text() for name in glue)
     assert len(text.splitlines()) < 80
     assert set(re.findall(r"(?:from|import) (jaxkern[\w.]*)", text)) == {"jaxkern.extend"}
+
+
+@pytest.mark.parametrize(
+    ("wanted", "suits"),
+    [("0.1", True), (f"{__version__} EXACT", True), ("99", False), ("0.1...<0.2", False)],
+)
+def test_cmake_checks_the_version(tmp_path, wanted, suits):
+    """It stops before the package's own file, which would look for compilers."""
+    for folder in ("ffi_src/cmake", "jaxkern"):
+        (tmp_path / folder).mkdir(parents=True)
+    shutil.copy(ROOT / "jaxkern/__init__.py", tmp_path / "jaxkern")
+    shutil.copy(cmake_dir() / "jaxkernConfigVersion.cmake", folder := tmp_path / "ffi_src/cmake")
+    (folder / "jaxkernConfig.cmake").touch()
+    (script := tmp_path / "find.cmake").write_text(f"find_package(jaxkern {wanted} REQUIRED)")
+    pytest.importorskip("cmake")
+    process = run_python("-m", "cmake", f"-Djaxkern_DIR={folder}", "-P", script)
+    assert (process.returncode == 0) == suits, process.stderr

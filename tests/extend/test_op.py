@@ -1,5 +1,6 @@
 """`extend.Op`, on the sample kernels."""
 
+import copy
 import inspect
 import re
 from functools import partial
@@ -186,6 +187,69 @@ def test_it_shows_the_formula_s_signature_and_docstring():
     assert peak_op().__doc__.startswith("Of each matrix")
 
 
+def test_a_formula_for_one_rank_is_mapped_under_vmap(rng):
+    def formula(x, *, axis: int):
+        assert x.ndim == 2
+        return jnp.cumsum(x, 1)
+
+    op, x = partial(simple(formula), axis=-1, implementation="ffi"), normal(rng, (2, 3, 3, 3))
+    ours, plain = (
+        jax.jit(jax.vmap(jax.vmap(jax.grad(lambda x, f=f: jnp.sin(f(x)).sum()))))
+        for f in (op, partial(jnp.cumsum, axis=1))
+    )
+    assert_close(ours(x), plain(x))
+    assert kernels_in(ours.lower(x)) == {"cumsum"}
+
+
+def biased(x, w, bias=None, *, gain=1.0, power=1):
+    return gain * x**power * w + (0 if bias is None else jnp.asarray(bias))
+
+
+@pytest.mark.parametrize("implementation", [None, "ffi"])
+@pytest.mark.parametrize("given", [{"bias": W}, {"bias": jnp.float32(1)}, {"power": 2}], ids=str)
+def test_an_attribute_that_the_kernel_never_reads(given, implementation):
+    op = simple(biased, forward=Target("scale", 1), weights="w")
+    assert_close(op(X, W, None, gain=2, power=1, implementation=implementation), 2 * X * W)
+    with pytest.raises(ERRORS, match=f"never read the attribute {next(iter(given))}"):
+        jax.device_get(op(X, W, **given, implementation=implementation))
+
+
+def test_a_backward_kernel_must_read_only_what_changes_the_gradients():
+    def formula(x, w, *, gain=1.0, offset=0.0, factor=1.0):
+        y, energy = scale(x, w, gain=gain)
+        return factor * y + offset, energy
+
+    op = simple(formula, forward=None, backward=Target("scale_cotangent"), weights="w")
+
+    def gradient(**options):
+        return jax.device_get(jax.grad(lambda x: op(x, W, **options)[0].sum())(X))
+
+    assert_close(gradient(gain=2, offset=5), 2 * W[None])
+    with pytest.raises(ERRORS, match="scale_cotangent: it never read the attribute factor"):
+        gradient(factor=2)
+
+
+def test_a_formula_that_closes_over_a_tracer():
+    def f(gain, implementation):
+        op = simple(lambda x, *, axis=-1: gain * jnp.cumsum(x, axis))
+        return op(X, implementation=implementation).sum()
+
+    assert jax.grad(f)(1.0, "xla") == 4
+    with pytest.raises(TypeError, match="closes over a traced value"):
+        jax.grad(f)(1.0, None)
+
+
+@pytest.mark.parametrize("dtypes", ["float32", jnp.float32, np.dtype("float32")], ids=str)
+def test_one_dtype_stands_for_a_list_of_it(dtypes):
+    op = jax.jit(scale_op(dtypes=dtypes))
+    assert kernels_in(op.lower(X, W)) and not kernels_in(op.lower(np.float16(X), W))
+
+
+def test_a_layer_that_holds_an_op_can_be_copied():
+    layer = copy.deepcopy({"op": scale_op(), "library": library(), "w": W})
+    assert_close(layer["op"](X, layer["w"], implementation="ffi")[0], X * W)
+
+
 def reserved(x, *, live=True):
     return x
 
@@ -208,6 +272,17 @@ def simple(formula, **options):
         (lambda: scale_op(core_axes="axis"), ValueError, "not an attribute of the formula"),
         (lambda: scale_op(weights=["x"]), ValueError, r"after its first, \['w'\]; got 'x'"),
         (lambda: scale_op(platforms=["gpu"]), ValueError, "one of 'cpu', 'cuda'"),
+        (lambda: scale_op(dtypes=["float33"]), TypeError, "dtypes must list dtypes"),
+        (lambda: scale_op(dtypes=None), TypeError, "dtypes must list dtypes"),
+        (lambda: scale_op(weights=1), ValueError, "weights must be among"),
+        (lambda: simple("cumsum"), TypeError, "formula must be a function"),
+        (lambda: Target("scale", "2"), TypeError, "version an integer"),
+        (lambda: Target("scale", workspace=1000), TypeError, "workspace must be a function"),
+        (
+            lambda: scale_op(forward=Target("scale", 2, workspace=lambda *_, **__: 1000))(X, W),
+            TypeError,
+            "workspace of scale must return a jax.ShapeDtypeStruct",
+        ),
         (lambda: simple(reserved), ValueError, "cannot be named live"),
         (lambda: simple(named)(X), TypeError, "must return an array or a tuple"),
         (
