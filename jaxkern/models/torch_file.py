@@ -1,13 +1,12 @@
 """Reads the tensors in a `torch.save` file without torch, and without running any of its code.
 
-The file is a zip of one pickle and the raw bytes of each storage. The pickle may name only the
-things below. None is imported: each name stands for a harmless record of ours.
+The file is a zip of one pickle and the raw bytes of each storage. Nothing that the pickle names is
+imported: the parts of a tensor become harmless records of ours, and everything else is skipped.
 """
 
 import io
 import math
 import pickle
-import re
 import zipfile
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -30,11 +29,6 @@ _STORAGE_DTYPES = {
     "IntStorage": np.int32,
     "BoolStorage": np.bool_,
 }
-# What training saves beside the weights: other kinds of tensor, RNG states, schedules and settings.
-_IGNORED = re.compile(
-    r"(torch|numpy|collections|pathlib|datetime)\..*|argparse\.Namespace|_codecs\.encode"
-    r"|(builtins|__builtin__)\.(set|frozenset|dict|list|int|long|float|complex|bytes|bytearray)"
-)
 _MAX_COMPRESSION = 8  # torch does not compress, and weights hardly can be
 _MAX_RANK = 64
 
@@ -51,13 +45,20 @@ class _Archive:
             member.CRC = member.CRC or None  # torch writes 0 if told to save time; None skips it
 
 
-class _Ignored:
-    """Takes whatever a pickle builds an object from, and keeps none of it."""
+class _Absorbing(type):
+    """Its classes take whatever a pickle does to a class, a function or an object."""
 
-    def __init__(self, *_: Any) -> None:
-        pass
+    def __call__(cls, *_: Any, **__: Any) -> Any:
+        return cls
 
-    __setstate__ = __setitem__ = extend = __init__
+    __setstate__ = __setitem__ = extend = add = __call__
+
+
+class _Ignored(metaclass=_Absorbing):
+    """Stands for all that training saves beside the weights, and for what is built from that."""
+
+    def __new__(cls, *_: Any, **__: Any) -> Any:
+        return cls
 
 
 class _Storage(NamedTuple):
@@ -87,9 +88,9 @@ class Tensor(NamedTuple):
 
 def _tensor(
     storage: Any, offset: Any, shape: Any, strides: Any, _: Any, __: Any, flags: Any = None
-) -> Tensor | _Ignored:
+) -> Any:
     """The two unused arguments are for autograd. A real tensor is its own conjugate."""
-    if isinstance(storage, _Ignored):
+    if storage is _Ignored:
         return storage
     if (
         not isinstance(storage, _Storage)
@@ -126,17 +127,12 @@ class _Unpickler(pickle.Unpickler):
                 return lambda tensor, *_: tensor
             case "torch", storage if storage in _STORAGE_DTYPES:
                 return storage
-        if _IGNORED.fullmatch(f"{module}.{name}"):
-            return _Ignored
-        raise ValueError(
-            f"it names {module}.{name}, and only plain tensors are allowed. If you trust the file, "
-            "load it in torch and save the generator's `state_dict()` alone"
-        )
+        return _Ignored
 
-    def persistent_load(self, identifier: Any) -> _Storage | _Ignored:
+    def persistent_load(self, identifier: Any) -> Any:
         _, kind, key, _, size = identifier
         if kind is _Ignored:
-            return _Ignored()
+            return _Ignored
         if not isinstance(key, str):
             raise ValueError("a storage's name is not a string")
         member, dtype = f"{self._archive.folder}/data/{key}", np.dtype(_STORAGE_DTYPES[kind])

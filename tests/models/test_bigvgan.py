@@ -431,3 +431,9 @@ def test_a_config_that_describes_too_many_layers():
     blocks = {"resblock_kernel_sizes": [3] * 200, "resblock_dilation_sizes": [[1] * 200] * 200}
     with pytest.raises(ValueError, match="over the limit of 10000"):
         bigvgan.init(jax.random.key(0), {**bigvgan.load(TINY).config, **blocks})
+
+
+def test_a_misspelt_implementation_is_refused_where_no_activation_runs_alone(every_kernel):
+    generator = bigvgan.load(TINY)
+    with pytest.raises(ValueError, match="implementation must be one of"):
+        jax.eval_shape(lambda mel: generator(mel, implementation="XLA"), np.ones((1, 9, 20)))

@@ -2,13 +2,17 @@
 
 import argparse
 import collections
+import enum
+import importlib
 import json
 import random
 import shutil
 import sys
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -111,11 +115,14 @@ def training_state():
     }
 
 
-@pytest.mark.parametrize("keys", [["generator"], ["model"], ["state_dict"], ["generator", "model"]])
+@pytest.mark.parametrize(
+    "keys",
+    ["generator", "model", "state_dict", "generator model", "model_state_dict", "net_g", "G ema"],
+)
 @pytest.mark.parametrize("protocol", [2, 5])
 def test_a_state_dict_beside_the_rest_of_training(folder, keys, protocol):
     contents = STATE
-    for key in keys:
+    for key in keys.split():
         contents = {**training_state(), key: contents}
     torch.save(contents, folder / PT, pickle_protocol=protocol)
     assert_loads(folder)
@@ -185,34 +192,161 @@ def test_a_missing_config_and_wrong_arguments(tmp_path):
         bigvgan.load(TINY, prefix=1)
 
 
+def test_a_folder_that_was_fine_tuned_from_the_published_weights(folder):
+    torch.save({"generator": {**STATE, "conv_pre.bias": torch.ones(24)}}, folder / PT)
+    write_training_folder(folder)
+    assert_loads(folder)
+    bigvgan.save(saved := bigvgan.load(folder / PT), folder)
+    assert_same_bits(bigvgan.load(folder), saved)
+
+
+def write_shards(folder, name, state):
+    """As transformers does, with each key in turn going to the next of three files."""
+    (stem, suffix), keys = name.split("."), list(state)
+    files = {key: f"{stem}-{n % 3 + 1:05d}-of-00003.{suffix}" for n, key in enumerate(keys)}
+    files |= {key: f"lm.{suffix}" for key in keys if key.startswith("lm.")}
+    for file in set(files.values()):
+        write = save_file if suffix == "safetensors" else torch.save
+        write({key: state[key] for key in keys if files[key] == file}, folder / file)
+    (folder / f"{name}.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+
+
+def write_what_a_trainer_leaves(folder):
+    for name in ("training_args.bin", "optimizer.pt", "scheduler.pt", "rng_state_0.pth"):
+        torch.save(argparse.Namespace(), folder / name)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin", "vocoder.safetensors"])
+def test_shards(folder, name):
+    write_shards(folder, name, prefixed(""))
+    write_what_a_trainer_leaves(folder)
+    assert_loads(folder)
+    assert_loads(folder / f"{name}.index.json")
+    next(folder.glob("*00002-of*")).unlink()
+    with pytest.raises(FileNotFoundError, match="00002-of-00003"):
+        bigvgan.load(folder)
+
+
+def test_only_the_shards_under_the_prefix_are_opened(folder):
+    write_shards(folder, "model.safetensors", {**prefixed("vocoder."), "lm.w": torch.ones(2)})
+    (folder / "lm.safetensors").unlink()
+    assert_loads(folder, prefix="vocoder.")
+    with pytest.raises(ValueError, match=r"pass prefix='vocoder\.'"):
+        bigvgan.load(folder, prefix="codec.")
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"weight_map": 1}', '{"weight_map": {"a": "../b"}}'])
+def test_a_damaged_index_is_named(folder, text):
+    (folder / "model.safetensors.index.json").write_text(text)
+    with pytest.raises(ValueError, match=r"index\.json is damaged"):
+        bigvgan.load(folder)
+
+
+def test_a_folder_from_transformers_with_both_formats(folder):
+    save_file(prefixed(""), folder / "model.safetensors")
+    torch.save({}, folder / "pytorch_model.bin")
+    write_what_a_trainer_leaves(folder)
+    assert_loads(folder)
+
+
+def test_two_generators_under_keys_of_their_own(folder):
+    torch.save({"net": prefixed("", 2), "ema": STATE, "mpd": {"w": torch.ones(1)}}, folder / PT)
+    with pytest.raises(ValueError, match=r"2 generators; pass prefix='ema\.' or prefix='net\.'"):
+        bigvgan.load(folder)
+    assert_loads(folder, prefix="ema.")
+
+
+class Settings(dict):
+    class Level(enum.Enum):
+        HIGH = 1
+
+    def method(self):
+        pass
+
+
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_objects_of_any_class_are_skipped_and_never_imported(folder, monkeypatch, protocol):
+    (folder / "planted.py").write_text("class Planted(list):\n    pass\n")
+    monkeypatch.syspath_prepend(folder)
+    planted = importlib.import_module("planted").Planted([1, 2])
+    planted.note = "with attributes"
+    others = [range(9), partial(max, 1, key=abs), planted, Settings(a=1), Settings.Level.HIGH]
+    others += [Settings().method, Settings.Level, {Settings: 1}, collections.deque([1])]
+    others.append(pytest.importorskip("omegaconf").OmegaConf.create(CONFIG))
+    torch.save({"others": others, "generator": STATE}, folder / PT, pickle_protocol=protocol)
+    del sys.modules["planted"]
+    assert_loads(folder)
+    assert "planted" not in sys.modules
+
+
+def test_an_omegaconf_object_as_the_config():
+    config = pytest.importorskip("omegaconf").OmegaConf.create(CONFIG)
+    assert_loads(TINY, config=config)
+    assert bigvgan.init(jax.random.key(0), config).config == CONFIG
+    generator = bigvgan.Generator(config, bigvgan.load(TINY).params)
+    assert jax.eval_shape(lambda g: g(np.ones((1, 2, 20))), generator).shape == (1, 32)
+
+
 @pytest.fixture
 def hub(monkeypatch, folder, tmp_path):
-    """Serves `folder` as "some/model". Returns the folder of what has been downloaded."""
-    client, snapshot = pytest.importorskip("huggingface_hub"), tmp_path / "snapshot"
+    """Serves `folder` as "some/model", and its subfolders as revisions. Returns the cache."""
+    client, cache = pytest.importorskip("huggingface_hub"), tmp_path / "cache"
+    cache.mkdir()
 
-    def list_repo_files(name):
-        if name != "some/model":
+    def list_repo_files(name, revision):
+        if name != "some/model" or not folder.exists():
             raise OSError("404\nRepository Not Found")
-        return [path.name for path in folder.iterdir() if path.is_file()]
+        return [path.name for path in (folder / (revision or "")).iterdir() if path.is_file()]
 
-    def snapshot_download(name, allow_patterns):
-        snapshot.mkdir(exist_ok=True)
-        for file in list_repo_files(name):
+    def snapshot_download(name, revision, allow_patterns):
+        (snapshot := cache / (revision or "")).mkdir(exist_ok=True)
+        for file in list_repo_files(name, revision) if folder.exists() else []:
             if any(fnmatch(file, pattern) for pattern in allow_patterns):
-                shutil.copyfile(folder / file, snapshot / file)
+                shutil.copyfile(folder / (revision or "") / file, snapshot / file)
         return str(snapshot)
 
     monkeypatch.setattr(client, "list_repo_files", list_repo_files)
     monkeypatch.setattr(client, "snapshot_download", snapshot_download)
-    return snapshot
+    return cache
 
 
-@pytest.mark.parametrize("wanted", [PT, "g_100000000"])
-def test_a_hub_id_downloads_one_weights_file(hub, folder, wanted):
+@pytest.mark.parametrize("cached", [None, "README.md", "g_00010000", PT])
+def test_a_hub_id_downloads_one_weights_file_whatever_is_cached(hub, folder, cached):
     write_training_folder(folder)
-    torch.save({"generator": STATE}, folder / wanted)
+    for name in ("README.md", "g_00010000", PT):
+        torch.save(prefixed("", 2), folder / name)
+    if cached:
+        shutil.copy(folder / cached, hub)
     assert_loads("some/model")
-    assert {path.name for path in hub.iterdir()} == {"config.json", wanted}
+    assert {path.name for path in hub.iterdir()} - {cached} == {"config.json", "g_100000000"}
+
+
+def test_a_hub_id_with_the_file_from_save_beside_the_published_one(hub, folder):
+    torch.save(prefixed("", 2), folder / PT)
+    bigvgan.save(bigvgan.load(TINY), folder)
+    assert_loads("some/model")
+    assert not (hub / PT).exists()
+
+
+def test_a_hub_id_in_shards(hub, folder):
+    write_shards(folder, "model.safetensors", {**prefixed("vocoder."), "lm.w": torch.ones(2)})
+    assert_loads("some/model", prefix="vocoder.")
+    assert not (hub / "lm.safetensors").exists()
+
+
+def test_a_hub_id_offline(hub, folder):
+    write_training_folder(folder)
+    assert_loads("some/model")
+    shutil.rmtree(folder)
+    assert_loads("some/model")
+
+
+def test_a_revision_pins_a_hub_id(hub, folder):
+    shutil.copytree(TINY, folder / "v1")
+    torch.save(prefixed("", 2), folder / PT)
+    assert_loads("some/model", revision="v1")
+    with pytest.raises(ValueError, match="revision='v1' is for a Hub id"):
+        bigvgan.load(folder, revision="v1")
 
 
 def test_a_name_that_is_neither_here_nor_on_the_hub(hub, monkeypatch):

@@ -22,6 +22,7 @@ from hypothesis import strategies as st
 
 import torch_reference as reference
 from jaxkern.models import bigvgan
+from jaxkern.models.bigvgan.checkpoint import read_config
 from jaxkern.models.torch_file import open_torch_file
 from support import ROOT, TINY, assert_close, assert_same_bits, run_python
 
@@ -106,7 +107,7 @@ def test_a_file_cannot_run_code(folder):
             return os.mkdir, (str(folder / "ran"),)
 
     torch.save({"generator": Trap()}, folder / PT)
-    with pytest.raises(ValueError, match=r"names \w+\.mkdir, and only plain tensors"):
+    with pytest.raises(ValueError, match="has no generator"):
         bigvgan.load(folder)
     assert not (folder / "ran").exists()
 
@@ -238,6 +239,13 @@ def test_a_small_storage_under_a_huge_tensor(folder, state):
 def test_a_config_nested_without_end(folder):
     (folder / "config.json").write_text("[" * 100_000)
     assert "config.json" in error_in_bounded_memory(folder)
+
+
+def test_a_yaml_config_whose_aliases_multiply(tmp_path):
+    lines = [f"k{n + 1}: &k{n + 1} [{', '.join([f'*k{n}'] * 10)}]" for n in range(12)]
+    (path := tmp_path / "config.yaml").write_text("\n".join(["k0: &k0 [1]", *lines]))
+    with pytest.raises(ValueError, match=r"config\.yaml: the config is over the limit"):
+        read_config(path)
 
 
 def test_a_missing_file_is_named(folder):
@@ -394,6 +402,7 @@ OPCODES = [
     b"X\x01\0\0\0000",
     b"ccollections\nOrderedDict\n",
     b"ctorch\nFloatStorage\n",
+    b"cos\nsystem\n",
     b"ctorch._utils\n_rebuild_tensor_v2\n",
 ]
 

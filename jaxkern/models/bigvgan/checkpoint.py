@@ -8,6 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
+import yaml
 from jax import Array
 from jax.typing import DTypeLike
 
@@ -39,28 +40,29 @@ def load(
     dtype: DTypeLike = jnp.float32,
     config: Config | None = None,
     prefix: str | None = None,
+    revision: str | None = None,
 ) -> Generator:
     """Reads the weights and the `config.json` beside them, without torch or running their code.
 
     Args:
-        folder: A folder, a weights file, or a Hugging Face Hub id. Of a folder's files it takes the
-            one from `save`, or `bigvgan_generator.pt`, or the latest like `g_00050000`, or the only
-            other one with weights.
+        folder: A folder, a weights file, an index of shards, or a Hugging Face Hub id. Of a
+            folder's files it takes the one from `save`, or the latest like `g_00050000`, or
+            `bigvgan_generator.pt`, or the only other one with weights.
         dtype: Of the weights and the activations. Alpha and beta stay at least float32.
-        config: A dict to use in place of `config.json`.
+        config: A mapping to use in place of `config.json`, such as a dict or an OmegaConf object.
         prefix: What precedes the generator's keys in a larger model's weights.
+        revision: The branch, tag or commit of a Hub id.
     """
-    if not isinstance(prefix, str | None):
-        raise TypeError(f"prefix must be a string, got {prefix!r}")
-    path = local_path(folder)
+    for name, value in {"prefix": prefix, "revision": revision}.items():
+        if not isinstance(value, str | None):
+            raise TypeError(f"{name} must be a string, got {value!r}")
+    path = local_path(folder, revision, prefix or "")
     parent = path if path.is_dir() else path.parent
     with reading(parent / SAVED, parent / CONFIG) as config_path:
         path = weights_in(path) if path.is_dir() else path
-        config = read_config(config_path) if config is None else config
+        config = read_config(config_path) if config is None else as_json(config)
         model = Architecture(config)
-        with open_state_dict(path, prefix or "") as state:
-            if not any(key.startswith(f"{model.first.name}.") for key in state):
-                raise ValueError(_why_no_generator(path, prefix, model.first.name))
+        with open_state_dict(path, prefix or "", model.first.name) as state:
             params = _take_params(state, model, path)
 
     def convert(name: str, value: np.ndarray) -> Array:
@@ -68,19 +70,21 @@ def load(
             value = value.astype(parameter_dtype(name, dtype))
         return jnp.asarray(_finite(f"{path}: {name}, as {value.dtype},", value))
 
-    return Generator(as_json(config), {name: convert(name, v) for name, v in params.items()})
+    return Generator(config, {name: convert(name, v) for name, v in params.items()})
 
 
-def read_config(path: Path) -> Config:
+def read_config(path: Path) -> dict[str, Any]:
+    """JSON, or YAML if it is named so."""
     if not path.exists():
         raise FileNotFoundError(
             f"there is no {path}; put the generator's config there, or pass it as `config`"
         )
     refuse_lfs_pointer(path)
     try:
-        config = json.loads(path.read_bytes())
+        parse: Any = yaml.safe_load if path.suffix.lower() in (".yaml", ".yml") else json.loads
+        config = as_json(parse(path.read_bytes()))
         Architecture(config)
-    except (TypeError, ValueError, RecursionError) as error:
+    except (TypeError, ValueError, RecursionError, yaml.YAMLError) as error:
         raise ValueError(f"{path}: {error}. Correct it, or pass another as `config`") from error
     return config
 
@@ -108,7 +112,7 @@ def save(generator: Generator, folder: str | os.PathLike[str]) -> None:
         Path(folder, SAVED),
         safetensors.numpy.save(tensors, {"format": "pt", VERSION_KEY: VERSION}),
         Path(folder, CONFIG),
-        (json.dumps(generator.config, indent=1) + "\n").encode(),
+        (json.dumps(as_json(generator.config), indent=1) + "\n").encode(),
     )
 
 
@@ -116,15 +120,6 @@ def _finite(name: str, array: np.ndarray) -> np.ndarray:
     if not np.isfinite(array).all():
         raise ValueError(f"{name} is not finite: it holds an infinity or a NaN")
     return array
-
-
-def _why_no_generator(path: Path, prefix: str | None, first: str) -> str:
-    with open_state_dict(path, "") as state:
-        keys = list(state)
-    missing = f"{path} has no generator" + f" under prefix={prefix!r}" * bool(prefix)
-    if found := {key.partition(f"{first}.")[0] for key in keys if f".{first}." in f".{key}"}:
-        return f"{missing}; pass " + " or ".join(f"prefix={p!r}" for p in sorted(found)[:4])
-    return f"{missing}, since no key names {first}; pass another file. Its keys start {keys[:4]}"
 
 
 def _take_params(state: dict[str, Any], model: Architecture, path: Path) -> dict[str, np.ndarray]:
@@ -137,8 +132,10 @@ def _take_params(state: dict[str, Any], model: Architecture, path: Path) -> dict
         if not isinstance(tensor := remaining.pop(key), Tensor):
             raise ValueError(f"{path}: {key} is not a dense tensor of 16, 32 or 64-bit floats")
         if tensor.shape != shape:
+            is_stereo = key.startswith(model.last.name) and tensor.shape[:1] != shape[:1]
             raise ValueError(
                 f"{path}: {key} has shape {tensor.shape}, but its config calls for {shape}"
+                + "; give the config out_channels" * is_stereo
             )
         array = _finite(f"{path}: {key}", np.asarray(tensor))
         return array if array.dtype == np.float64 else array.astype(np.float32)

@@ -2,8 +2,9 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from numbers import Real
 from typing import Any
 
@@ -14,18 +15,43 @@ from jaxkern._core.arguments import as_count, as_flag, check_choice
 Config = Mapping[str, Any]
 
 MAX_BRANCHES = 10_000  # the largest published generator has 72
+_MAX_PIECES = 1_000_000  # of JSON text
 _DILATIONS = "resblock_dilation_sizes"
 _ACTIVATION_REACH = 5  # steps to either side, through two 12-tap filters at twice the rate
 
 
 def as_json(config: Config) -> dict[str, Any]:
     """A copy that holds what `save` would write, and that later changes do not reach."""
-    return json.loads(json.dumps(dict(config)))
+    _check_mapping(config)
+    pieces = json.JSONEncoder(default=as_builtin).iterencode(config)
+    text = "".join(islice(pieces, _MAX_PIECES))
+    if next(pieces, None):  # YAML's aliases can make a small file stand for a huge config
+        raise ValueError(f"the config is over the limit of about {_MAX_PIECES // 4} entries")
+    return json.loads(text)
+
+
+def as_builtin(value: Any) -> Any:
+    """JSON's `default`, for the containers of libraries such as OmegaConf."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if _is_list(value):
+        return list(value)
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    raise TypeError(f"the config may hold only what JSON can, got {type(value).__name__}")
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+
+
+def _check_mapping(config: Any) -> None:
+    if not isinstance(config, Mapping):
+        raise TypeError(f"config must be the dict in config.json, got {type(config).__name__}")
 
 
 def entry(config: Config, key: str) -> Any:
-    if not isinstance(config, Mapping):
-        raise TypeError(f"config must be the dict in config.json, got {type(config).__name__}")
+    _check_mapping(config)
     if key not in config:
         raise ValueError(f"the config has no {key!r}")
     return config[key]
@@ -90,9 +116,9 @@ class Architecture:
         check_choice("the config's activation", entry(config, "activation"), ("snake", "snakebeta"))
         self.has_beta = config["activation"] == "snakebeta"
         self.log_scale = as_flag("the config's snake_logscale", entry(config, "snake_logscale"))
-        self.ends_in_tanh, ends_in_bias = (
+        self.ends_in_tanh, ends_in_bias, self.is_bounded = (
             as_flag(f"the config's {key}", config.get(key, True))
-            for key in ("use_tanh_at_final", "use_bias_at_final")
+            for key in ("use_tanh_at_final", "use_bias_at_final", "apply_final_activation")
         )
         mels, channels = counts(config, "num_mels", "upsample_initial_channel")
         self.first = Convolution("conv_pre", mels, channels, 7)
@@ -100,7 +126,7 @@ class Architecture:
         self.stages: list[tuple[Convolution, list[Block]]] = []
         sizes = _pairs(config, "resblock_kernel_sizes", _DILATIONS)
         upsamplings = _pairs(config, "upsample_rates", "upsample_kernel_sizes")
-        branches = sum(len(d) + 1 for _, d in sizes if isinstance(d, list | tuple))
+        branches = sum(len(d) + 1 for _, d in sizes if _is_list(d))
         if len(upsamplings) * branches > MAX_BRANCHES:
             raise ValueError(f"the config is over the limit of {MAX_BRANCHES} blocks and dilations")
         for i, (rate, width) in enumerate(upsamplings):
@@ -115,7 +141,8 @@ class Architecture:
             self.stages.append((up, blocks))
 
         self.last_activation = Activation("activation_post", channels)
-        self.last = Convolution("conv_post", channels, 1, 7, has_bias=ends_in_bias)
+        outputs = as_count("the config's out_channels", config.get("out_channels", 1))
+        self.last = Convolution("conv_post", channels, outputs, 7, has_bias=ends_in_bias)
 
     def layers(self) -> Iterator[Activation | Convolution]:
         yield self.first
@@ -130,6 +157,11 @@ class Architecture:
     def hop(self) -> int:
         """The samples for each frame."""
         return math.prod(up.rate or 1 for up, _ in self.stages)
+
+    @property
+    def sample_shape(self) -> tuple[int, ...]:
+        """A wave has an axis of channels only if it has several."""
+        return (self.last.outputs,) if self.last.outputs > 1 else ()
 
     @property
     def tail(self) -> int:
@@ -185,7 +217,7 @@ class Architecture:
 def _pairs(config: Config, key: str, other: str) -> list[tuple[int, Any]]:
     """Two lists side by side, of which the first holds counts."""
     left, right = entry(config, key), entry(config, other)
-    are_lists = isinstance(left, list | tuple) and isinstance(right, list | tuple)
+    are_lists = _is_list(left) and _is_list(right)
     if not are_lists or not 0 < len(left) == len(right):
         raise ValueError(
             f"the config's {key} and {other} must be lists of one length, got {left}, {right}"
@@ -195,7 +227,7 @@ def _pairs(config: Config, key: str, other: str) -> list[tuple[int, Any]]:
 
 
 def _block(name: str, kind: str, channels: int, width: int, dilations: Any) -> Block:
-    if width % 2 == 0 or not isinstance(dilations, list | tuple):
+    if width % 2 == 0 or not _is_list(dilations):
         raise ValueError(
             f"each block needs an odd kernel size in resblock_kernel_sizes and a list in "
             f"{_DILATIONS}, got {width} and {dilations}"

@@ -13,10 +13,10 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxkern._core.arguments import as_float, as_integers
+from jaxkern._core.arguments import as_float, as_integers, check_implementation
 from jaxkern._core.dtypes import arithmetic_dtype
 from jaxkern._core.primitive import Implementation
-from jaxkern.models.bigvgan.config import Architecture, Config, as_json
+from jaxkern.models.bigvgan.config import Architecture, Config, as_builtin, as_json
 from jaxkern.models.bigvgan.network import arrange, generate
 
 
@@ -42,11 +42,14 @@ class Generator:
     ) -> Array:
         """`[B, frames, mels]` to `[B, samples]`, in the weights' dtype.
 
+        If the config has several `out_channels`, those are a third axis.
+
         Args:
             mel: Log-mel frames, as `mel_spectrogram` makes them.
             lengths: `[B]` counts of frames. Each clip gives what it would alone, then zeros.
             implementation: That of the activations. "xla" applies to the convolutions too.
         """
+        check_implementation(implementation)
         model = Architecture(self.config)
         params = {name: jnp.asarray(value) for name, value in self.params.items()}
         model.check(params)
@@ -67,7 +70,7 @@ class Generator:
         return f"Generator({len(self.params)} parameter arrays)"
 
     def tree_flatten_with_keys(self) -> tuple[Any, str]:
-        config = json.dumps(self.config, sort_keys=True)
+        config = json.dumps(self.config, sort_keys=True, default=as_builtin)
         return [(jax.tree_util.GetAttrKey("params"), self.params)], config
 
     @classmethod

@@ -82,5 +82,9 @@ def generate(
         *others, last = sorted(blocks, key=bool)
         mean = {"addends": [run_block(x, block) for block in others], "scale": 1 / len(blocks)}
         x = run_block(x, last, **mean) if last else masked(x, lengths)
-    x = activate_and_convolve(x, model.last_activation, model.last)[..., 0]
-    return jnp.tanh(x) if model.ends_in_tanh else x.clip(-1, 1)
+    x = activate_and_convolve(x, model.last_activation, model.last)
+    x = x.reshape(*x.shape[:2], *model.sample_shape)
+    if not model.is_bounded:
+        return x
+    # An overflow must not pass for a loud sample.
+    return jnp.where(jnp.isinf(x), jnp.nan, jnp.tanh(x) if model.ends_in_tanh else x.clip(-1, 1))
