@@ -1,6 +1,7 @@
 """However a `Vocoder` pads, batches, cuts or streams a clip, it gives the generator's samples."""
 
 import gc
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
@@ -16,9 +17,9 @@ from hypothesis import strategies as st
 from generators import OTHER, SMALL, random_generator
 from jaxkern.bench.vocoder import LARGE
 from jaxkern.models import bigvgan
-from jaxkern.models.bigvgan.vocoder import _GPU_OPTIONS
+from jaxkern.models.cuda_graphs import OPTIONS, gpu_options
 from jaxkern.models.pieces import MOST_FRAMES, Planner
-from support import TF32, assert_close, assert_same_bits, is_hopper, normal
+from support import PLATFORM, TF32, assert_close, assert_same_bits, is_hopper, normal
 
 CONFIGS = {
     "usual": SMALL,
@@ -167,7 +168,8 @@ def test_the_large_generator_reads_its_weights_in_place(rng, dtype, tolerance):
 
 
 def test_this_jax_takes_the_options_for_gpus():
-    assert jax.jit(abs).lower(-1.0).compile(_GPU_OPTIONS)(-1.0) == 1
+    options = {**OPTIONS, "xla_gpu_enable_dynamic_slice_fusion": True}
+    assert jax.jit(abs).lower(-1.0).compile(options)(-1.0) == 1
 
 
 def test_clips_up_to_300_frames_cost_few_compilations_and_none_after_a_warm_up(rng):
@@ -271,7 +273,65 @@ def test_a_frame_too_large_for_float16():
         vocoder(with_value(1e5))
 
 
+@pytest.mark.parametrize("tanh", [False, True])
+@pytest.mark.parametrize("name", ["activation_post.act.beta", "conv_post.weight"])
+def test_a_model_that_overflows_float16(rng, name, tanh):
+    """The second gives infinities and no NaN, which the last activation would turn into ±1."""
+    generator = bigvgan.init(jax.random.key(0), SMALL, dtype=jnp.float16)
+    generator.config["use_tanh_at_final"] = tanh
+    generator.params["ups.1.0.bias"] += 3
+    generator.params[name] = jnp.full_like(generator.params[name], -13 if "beta" in name else 6e4)
+    clips = [np.zeros((0, 8)), normal(rng, (9, 8))]
+    with pytest.raises(ValueError, match=r"mel\[1\] .* overflows float16.*bfloat16"):
+        bigvgan.Vocoder(generator)(clips)
+
+
+def test_two_channels_with_no_last_activation(rng):
+    """Each channel is the mono model with that row of the last convolution."""
+    config = {**SMALL, "out_channels": 2, "apply_final_activation": False}
+    generator, mel = random_generator(rng, config), normal(rng, (97, 8))
+    generator.params["conv_post.weight"] *= 20
+    vocoder = bigvgan.Vocoder(generator)
+    wave = vocoder(mel)
+    assert wave.shape == (388, 2) and abs(wave).max() > 1
+    assert_close([np.concatenate(list(vocoder.stream(np.split(mel, [40]))))], [wave])
+    assert_close(whole(generator, mel), wave)
+    for channel, weight in enumerate(generator.params["conv_post.weight"]):
+        mono = bigvgan.Generator(SMALL, {**generator.params, "conv_post.weight": weight[None] / 99})
+        assert_close(99 * whole(mono, mel), wave[:, channel])
+
+
+def test_a_warm_up_runs_every_program_until_it_is_captured_after_the_last_compiles(monkeypatch):
+    vocoder, launch, order = bigvgan.Vocoder(models()[0]), bigvgan.Vocoder._launch, []
+
+    def watched(self, shape, clips):
+        order.append((shape, len(self._programs)))
+        return launch(self, shape, clips)
+
+    vocoder(np.zeros((200, 8)))
+    monkeypatch.setattr(bigvgan.Vocoder, "_launch", watched)
+    vocoder.warm_up(1)
+    runs = 2 if PLATFORM == "cuda" else 1
+    assert sorted(order) == sorted([((1, 64), 3), ((8, 64), 3), ((1, 256), 3)] * runs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("implementation", [None, "xla"])
+def test_a_program_is_one_cuda_graph(monkeypatch, tmp_path, implementation):
+    """With "xla" the convolutions run on cuDNN, as they do on any GPU before Hopper."""
+    options = {**gpu_options(), "xla_dump_to": str(tmp_path)}
+    monkeypatch.setattr("jaxkern.models.bigvgan.vocoder.gpu_options", lambda: options)
+    with jax.default_matmul_precision("default"):
+        generator = bigvgan.init(jax.random.key(0), {**OTHER, "upsample_initial_channel": 208})
+        bigvgan.Vocoder(generator, implementation=implementation)(np.zeros((9, 8)))
+    (dump,) = tmp_path.glob("*thunk_sequence_after_thunk_passes.txt")
+    kinds = re.findall(r"^\d+: (k\w+)", dump.read_text(), re.MULTILINE)
+    assert [kind for kind in kinds if not re.search("Copy|Async", kind)] == ["kCommandBuffer"]
+
+
 def test_bad_arguments():
+    with pytest.raises(ValueError, match="implementation must be one of"):
+        bigvgan.Vocoder(models()[0], implementation="XLA")
     with pytest.raises(TypeError, match="what load or init returns, got str"):
         bigvgan.Vocoder("folder")
     with pytest.raises(ValueError, match="disagrees with its config"):

@@ -4,7 +4,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import jax
 import jax.numpy as jnp
@@ -12,23 +12,25 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxkern._core.arguments import as_count
+from jaxkern._core.arguments import as_count, check_implementation
 from jaxkern._core.dtypes import arithmetic_dtype
+from jaxkern._core.primitive import Implementation
 from jaxkern.models.bigvgan.config import Architecture
 from jaxkern.models.bigvgan.generator import Generator
 from jaxkern.models.bigvgan.network import arrange, generate
 from jaxkern.models.bundle import Bundle
+from jaxkern.models.cuda_graphs import LAUNCH_LOCK, RUNS_TO_CAPTURE, gpu_options
 from jaxkern.models.pieces import Piece, Planner
 
-_GPU_OPTIONS: dict[str, Any] = {
-    # One CUDA graph in place of some 180 launches, in which a stage's blocks run side by side.
-    "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL,DYNAMIC_SLICE_FUSION",
-    "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",
-    "xla_gpu_graph_min_graph_size": 1,
-    # A kernel reads its weights in the bundle, and not a copy.
-    "xla_gpu_enable_dynamic_slice_fusion": True,
-}
 _IN_FLIGHT = 2  # batches: the device runs one while the host copies another
+
+
+class _Clip(NamedTuple):
+    """`name` is for error messages. `wanted` are the frames to give the samples of."""
+
+    name: str
+    frames: np.ndarray
+    wanted: range
 
 
 class Vocoder:
@@ -38,17 +40,19 @@ class Vocoder:
 
     Args:
         generator: From `load` or `init`. Its dtype is that of the arithmetic.
+        implementation: As for the generator's call.
 
     Attributes:
         compile_seconds: The time that its calls have spent compiling so far.
     """
 
-    def __init__(self, generator: Generator) -> None:
+    def __init__(self, generator: Generator, *, implementation: Implementation = None) -> None:
+        check_implementation(implementation)
         if not isinstance(generator, Generator):
             raise TypeError(
                 f"generator must be what load or init returns, got {type(generator).__name__}"
             )
-        self._model = Architecture(generator.config)
+        self._model, self._implementation = Architecture(generator.config), implementation
         self._model.check(generator.params)
         self._planner = Planner(self._model.context)
         first = jnp.asarray(generator.params["conv_pre.weight"])
@@ -73,13 +77,12 @@ class Vocoder:
             mel: Log-mel frames, in NumPy or JAX. A list's clips may differ in length.
 
         Returns:
-            NumPy samples in [-1, 1], as float32 unless the generator is float64.
+            NumPy samples, as float32 unless the generator is float64. Several channels are a
+            second axis.
         """
         if not isinstance(mel, list | tuple):
-            clip = self._checked("mel", mel)
-            return self._vocode([(clip, range(len(clip)))])[0]
-        clips = [self._checked(f"mel[{n}]", clip) for n, clip in enumerate(mel)]
-        return self._vocode([(clip, range(len(clip))) for clip in clips])
+            return self._vocode([self._whole("mel", mel)])[0]
+        return self._vocode([self._whole(f"mel[{n}]", clip) for n, clip in enumerate(mel)])
 
     def stream(self, chunks: Iterable[ArrayLike]) -> Iterator[np.ndarray]:
         """Yields each frame's samples once `Generator.context` more frames have come.
@@ -95,17 +98,28 @@ class Vocoder:
         for number, chunk in enumerate(chunks):
             frames = np.concatenate([frames, self._checked(f"chunk {number}", chunk)])
             if (ready := len(frames) - context) > done:
-                yield self._vocode([(frames, range(done, ready))])[0]
+                yield self._vocode([_Clip(f"chunk {number}", frames, range(done, ready))])[0]
                 done = min(ready, context)
                 frames = frames[ready - done :]
         if done < len(frames):
-            yield self._vocode([(frames, range(done, len(frames)))])[0]
+            yield self._vocode([_Clip("the last chunk", frames, range(done, len(frames)))])[0]
 
     def warm_up(self, max_frames: int) -> None:
-        """Compiles and runs every program that clips, lists or chunks of up to that length need."""
+        """Compiles every program that clips, lists or chunks of up to that length need.
+
+        On a GPU it leaves each captured as a CUDA graph. Call it after the process has compiled
+        its other programs, since XLA drops all graphs whenever it compiles one.
+        """
         most = as_count("max_frames", max_frames) + 2 * self._planner.context
-        for rows, frames in self._planner.shapes(most):
-            self._launch((rows, frames), []).block_until_ready()
+        for shape in self._planner.shapes(most):
+            self._compile(shape)
+        for shape in list(self._programs):  # the earlier ones too, whose graphs are now gone
+            for _ in range(RUNS_TO_CAPTURE if self._on_gpu else 1):
+                self._launch(shape, []).block_until_ready()
+
+    def _whole(self, name: str, mel: ArrayLike) -> _Clip:
+        frames = self._checked(name, mel)
+        return _Clip(name, frames, range(len(frames)))
 
     def _checked(self, name: str, mel: ArrayLike) -> np.ndarray:
         frames, mels = np.asarray(mel), self._model.first.inputs
@@ -123,30 +137,39 @@ class Vocoder:
             raise ValueError(f"frame {frame} of {name} is not finite in {self._dtype}")
         return frames
 
-    def _vocode(self, clips: Sequence[tuple[np.ndarray, range]]) -> list[np.ndarray]:
-        """The samples of each clip's range of frames."""
+    def _vocode(self, clips: Sequence[_Clip]) -> list[np.ndarray]:
         waves, inputs, outputs = [], [], []
-        for mel, wanted in clips:
+        for name, mel, wanted in clips:
             whole = self._samples(Piece(range(len(mel)), wanted), len(mel))
-            waves.append(np.empty(whole.stop - whole.start, self._wide_dtype))
+            shape = whole.stop - whole.start, *self._model.sample_shape
+            waves.append(np.empty(shape, self._wide_dtype))
             for piece in self._planner.split(wanted, len(mel)):
                 start = (piece.kept.start - wanted.start) * self._model.hop
                 inputs.append(mel[piece.read.start : piece.read.stop])
-                outputs.append((waves[-1][start:], self._samples(piece, len(mel))))
+                outputs.append((name, waves[-1][start:], self._samples(piece, len(mel))))
 
         def collect(members: list[int], result: Array) -> None:
             for index, row in zip(members, np.asarray(result), strict=False):
-                destination, kept = outputs[index]
+                name, destination, kept = outputs[index]
+                if not np.isfinite(row[kept]).all():
+                    raise ValueError(self._why_not_finite(name))
                 destination[: kept.stop - kept.start] = row[kept]
 
         running: deque[tuple[list[int], Array]] = deque()
-        for shape, members in self._planner.batches(map(len, inputs)):
-            running.append((members, self._launch(shape, [inputs[index] for index in members])))
+        for bucket, members in self._planner.batches(map(len, inputs)):
+            running.append((members, self._launch(bucket, [inputs[index] for index in members])))
             if len(running) == _IN_FLIGHT:
                 collect(*running.popleft())
         for batch in running:
             collect(*batch)
         return waves
+
+    def _why_not_finite(self, name: str) -> str:
+        if self._dtype == jnp.float16:
+            fix = "Load it as bfloat16 or float32, whose range is far wider"
+        else:
+            fix = "Check its weights, and that the frames are natural logarithms"
+        return f"the samples of {name} are not finite: the model overflows {self._dtype}. {fix}"
 
     def _samples(self, piece: Piece, frames: int) -> slice:
         """Where the kept frames' samples are in a piece's result."""
@@ -161,10 +184,11 @@ class Vocoder:
         for row, clip in zip(mel, clips, strict=False):
             row[: len(clip)] = clip
         if shape not in self._programs:
-            self._compile(shape, mel)
-        return self._programs[shape](self._weights, mel)
+            self._compile(shape)
+        with LAUNCH_LOCK:
+            return self._programs[shape](self._weights, mel)
 
-    def _compile(self, shape: tuple[int, int], mel: np.ndarray) -> None:
+    def _compile(self, shape: tuple[int, int]) -> None:
         """A GPU's program ends by copying to pinned memory, which NumPy then reads in place."""
         with self._compiling, jax.set_mesh(None):
             if shape not in self._programs:
@@ -172,7 +196,8 @@ class Vocoder:
                 place = self._weights.arrays[self._dtype.name].sharding
                 place = place.with_memory_kind("pinned_host") if self._on_gpu else place
                 program = jax.jit(self._run, out_shardings=place)
-                options = _GPU_OPTIONS if self._on_gpu else None
+                mel = jax.ShapeDtypeStruct((*shape, self._model.first.inputs), self._wide_dtype)
+                options = gpu_options() if self._on_gpu else None
                 self._programs[shape] = program.lower(self._weights, mel).compile(options)
                 self.compile_seconds += time.perf_counter() - start
 
@@ -181,7 +206,9 @@ class Vocoder:
 
     def _run(self, bundle: Bundle, mel: Array) -> Array:
         weights, lengths = self._transpose(bundle.weights()), jnp.isfinite(mel[..., 0]).sum(1)
-        waves = generate(self._model, weights, mel.astype(self._dtype), lengths, None)
+        waves = generate(
+            self._model, weights, mel.astype(self._dtype), lengths, self._implementation
+        )
         return waves.astype(self._wide_dtype)
 
     def _transpose(self, weights: dict[str, Array]) -> dict[str, Array]:

@@ -1,0 +1,30 @@
+"""How XLA is made to run a served program as one CUDA graph, in place of hundreds of launches."""
+
+import ctypes
+import threading
+from functools import cache
+from typing import Any
+
+RUNS_TO_CAPTURE = 2  # XLA launches a program's kernels one by one on its first run
+
+# XLA can crash when threads record these graphs at once. A launch does not wait for the device, so
+# taking turns costs little.
+LAUNCH_LOCK = threading.Lock()
+
+OPTIONS: dict[str, Any] = {
+    # Any kind of kernel that is not listed would cut the graph in two.
+    "xla_gpu_enable_command_buffer": (
+        "FUSION,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONVOLUTION,CUDNN,CUBLAS,CUBLASLT"
+    ),
+    "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",  # independent branches side by side
+    "xla_gpu_graph_min_graph_size": 1,
+}
+
+
+@cache
+def gpu_options() -> dict[str, Any]:
+    """A slice fusion lets a kernel read its weights where they lie in a bundle, and not a copy.
+    Before CUDA 12.9 it cannot join a graph, and the copy costs less than the launches."""
+    version = ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return {**OPTIONS, "xla_gpu_enable_dynamic_slice_fusion": version.value >= 12090}
