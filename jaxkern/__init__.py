@@ -14,6 +14,8 @@ from jaxkern.ops.snake.resampling import kaiser_sinc_filter
 from jaxkern.ops.snake_conv import snake_conv1d
 from jaxkern.ops.stack import stack
 
+__version__ = "0.2.0"
+
 __all__ = [
     "add",
     "anti_alias_snake",

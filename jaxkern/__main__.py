@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -12,6 +13,7 @@ import jax
 from rich.console import Console
 from rich.progress import Progress
 
+from jaxkern import __version__
 from jaxkern._core.library import BINARIES
 from jaxkern.bench import losses, report, runner
 from jaxkern.bench.case import TRAINING, Case
@@ -21,7 +23,14 @@ from jaxkern.extend import cmake_dir, include_dir
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options = _parse(argv)
+    try:
+        return _dispatch(_parse(argv))
+    except KeyboardInterrupt:
+        print("jaxkern: interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
+
+
+def _dispatch(options: argparse.Namespace) -> int:
     if options.folder:
         print(options.folder)
         return 0
@@ -34,8 +43,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _vocode(options: argparse.Namespace) -> int:
     try:
         from jaxkern.vocode.command import run
-    except (ImportError, OSError) as error:  # soundfile raises the second without libsndfile
-        print(f"jaxkern: {error}. Install soundfile and soxr, its audio extra.", file=sys.stderr)
+    except ImportError as error:
+        print(f"jaxkern: {error}. Install av, its audio extra.", file=sys.stderr)
         return 1
     return run(options)
 
@@ -55,6 +64,8 @@ def _measure(options: argparse.Namespace) -> int:
         ops = list(dict.fromkeys(options.ops or SUITES))
         tables = {op: SUITES[op].gpu if on_gpu() else SUITES[op].cpu for op in ops}
         rows = [(op, case) for op, cases in tables.items() for case in cases()]
+        if options.losses:
+            rows = losses.with_neighbours(rows, options.seed)
         results = losses.measure(rows, _run) if options.losses else _run(rows)
         for op in ops:
             console.print(report.speed_table(op, [r for r in results if r.op == op]))
@@ -91,7 +102,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         prog="jaxkern",
         description="Say what is built, then check and time every op, forward and under grad.",
     )
-    parser.add_argument("--version", action="version", version=report.version("jaxkern"))
+    parser.add_argument("--version", action="version", version=f"jaxkern {__version__}")
     for flag, folder in {"--cmake-dir": cmake_dir(), "--include-dir": include_dir()}.items():
         text = "print that folder, for building an extension"
         parser.add_argument(flag, dest="folder", action="store_const", const=folder, help=text)
@@ -103,6 +114,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     bench.add_argument(
         "--losses", action="store_true", help="time the default, and list where it is slower"
     )
+    bench.add_argument("--seed", type=int, default=0, help="for the random sizes of --losses")
     options = parser.parse_args(argv)
     if options.command == "bench":
         if unknown := [op for op in options.ops if op not in SUITES]:
@@ -118,12 +130,21 @@ def _add_vocode(parser: argparse.ArgumentParser) -> None:
     parser.description = "Run a BigVGAN generator on audio files, or on mel frames in .npy files."
     add = parser.add_argument
     add("model", metavar="MODEL", help="a folder, a weights file, or a Hugging Face Hub id")
-    add("inputs", metavar="INPUT", nargs="+", type=Path, help="an audio file or a .npy file")
+    add(
+        "inputs",
+        metavar="INPUT",
+        nargs="+",
+        type=Path,
+        help="an audio file, a .npy file, or a folder",
+    )
     add("-o", "--output", required=True, help="an audio file, or a folder for several inputs")
+    add("--overwrite", action="store_true", help="replace files that the output folder has")
     dtypes = ["float32", "bfloat16", "float16"]
     add("--dtype", choices=dtypes, default="float32", help="of the arithmetic (default: float32)")
-    add("--config", type=Path, metavar="FILE", help="to use in place of the model's config.json")
+    add("--config", type=Path, metavar="FILE", help="JSON or YAML, in place of config.json")
     add("--prefix", help="what precedes the generator's keys in a larger model's weights")
+    add("--revision", help="the branch, tag or commit of a Hub id")
+    add("--any-scale", action="store_true", help="take frames that seem not to be natural logs")
     add("--mel-axis", choices=["first", "last"], help="of a .npy file in which both axes fit")
 
 

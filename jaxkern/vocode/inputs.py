@@ -1,22 +1,63 @@
-"""Reads an input file as mel frames."""
+"""Finds the input files, and reads each as mel frames."""
 
 from pathlib import Path
 
 import jax
 import numpy as np
-import soundfile
-import soxr
 
 from jaxkern.models.bigvgan.config import Config, counts
 from jaxkern.models.bigvgan.mel import mel_spectrogram
 from jaxkern.models.pieces import Planner, bucket
+from jaxkern.vocode.audio import FORMATS, decode
+
+_AUDIO_SUFFIXES = {
+    *FORMATS,
+    *(".aac", ".aifc", ".amr", ".ape", ".au", ".caf", ".m4a", ".m4b", ".mka", ".mp2", ".mp4"),
+    *(".oga", ".rf64", ".sph", ".w64", ".wave", ".webm", ".wma", ".wv"),
+}
+# Natural logarithms of magnitudes lie between the usual floors, 1e-5 to 1e-10, and about 3 for a
+# tone at full scale. Decibels are 8.7 times as far from zero.
+_LEAST_LOG, _MOST_LOG = -25, 10
 
 
-def read_mel(path: Path, config: Config, mel_axis: str | None) -> np.ndarray:
-    """`[frames, mels]`."""
-    if path.suffix.lower() == ".npy":
-        return _read_frames(path, config["num_mels"], mel_axis)
-    return _analyse(_read_audio(path, config["sampling_rate"]), config)
+def files_in(path: Path) -> list[Path]:
+    """A folder's audio files or, if it has none, its .npy files. Any other path is itself."""
+    if not path.is_dir():
+        return [path]
+    files = sorted(p for p in path.iterdir() if not (p.name.startswith(".") or p.is_dir()))
+    for suffixes in (_AUDIO_SUFFIXES, {".npy"}):
+        if found := [file for file in files if file.suffix.lower() in suffixes]:
+            return found
+    return [path]  # for `read_mel` to report
+
+
+def read_mel(
+    path: Path, config: Config, mel_axis: str | None, *, any_scale: bool = False
+) -> np.ndarray:
+    """`[frames, mels]`, with at least one frame."""
+    if path.is_dir():
+        raise ValueError("this folder has no audio files and no .npy files")
+    if path.suffix.lower() != ".npy":
+        return _analyse(decode(path, config["sampling_rate"]), config)
+    frames = _read_frames(path, config["num_mels"], mel_axis)
+    if not len(frames):
+        raise ValueError("it has no frames")
+    if not any_scale and frames.dtype.kind in "iuf" and np.isfinite(frames).all():
+        _check_scale(frames.min(), frames.max())  # the vocoder explains what else is wrong
+    return frames
+
+
+def _check_scale(least: float, most: float) -> None:
+    if 0 <= least < most:
+        scale, fix = "magnitudes with no logarithm", "take np.log(np.maximum(mel, 1e-5))"
+    elif least < _LEAST_LOG or most > _MOST_LOG:
+        scale, fix = "decibels", "multiply dB by np.log(10) / 20"
+    else:
+        return
+    raise ValueError(
+        f"its values, from {least:.3g} to {most:.3g}, look like {scale}, but the model needs the "
+        f"natural logarithm's scale; {fix}, or pass --any-scale if it was trained on these"
+    )
 
 
 def _read_frames(path: Path, mels: int, mel_axis: str | None) -> np.ndarray:
@@ -34,19 +75,14 @@ def _read_frames(path: Path, mels: int, mel_axis: str | None) -> np.ndarray:
     return fitting[0]
 
 
-def _read_audio(path: Path, rate: int) -> np.ndarray:
-    with path.open("rb") as file:
-        channels, own_rate = soundfile.read(file, dtype="float32", always_2d=True)
-    if not np.isfinite(channels).all():
-        raise ValueError("it has samples that are not finite")
-    wave = channels.mean(1)
-    return wave if own_rate == rate else soxr.resample(wave, own_rate, rate)
-
-
 def _analyse(wave: np.ndarray, config: Config) -> np.ndarray:
     """`mel_spectrogram` in pieces of a few sizes, which bounds the compiling and the memory."""
     size, hop, mels = counts(config, "n_fft", "hop_size", "num_mels")
     frames = max((len(wave) - (size - hop) % 2) // hop, 0)
+    if not frames:
+        raise ValueError(f"it has {len(wave)} samples at the model's rate, too few for one frame")
+    if not np.isfinite(wave).all():
+        raise ValueError("it has samples that are not finite")
     planner, mel = Planner(context=size // hop + 1), np.empty((frames, mels), np.float32)
     for read, kept in planner.split(range(frames), frames):
         samples = wave[read.start * hop : (read.stop + 1) * hop]
