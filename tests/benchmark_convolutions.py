@@ -5,7 +5,6 @@ Needs a CUDA build of torch. torch has its own layout, no bias, and `cudnn.bench
 
 import os
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from functools import partial
 from itertools import product
 
@@ -23,7 +22,7 @@ torch.backends.cudnn.benchmark = True
 
 def ours(layer, dtype, mode):
     """Functions of nothing: the default and, for a tuned layer, the formula."""
-    case = replace(convolutions.case(layer, dtype, mode), baseline=None)
+    case = convolutions.case(layer, dtype, mode)
     arguments = [argument.sample(seed) for seed, argument in enumerate(case.arguments())]
     implementations = [None, "xla"] if layer in convolutions.TUNED else [None]
     programs = [case.program(each).lower(*case.structs()).compile() for each in implementations]

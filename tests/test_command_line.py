@@ -1,14 +1,14 @@
 import json
-import re
 from dataclasses import replace
 
 import pytest
 
+import jaxkern
 from jaxkern.__main__ import main
-from jaxkern.bench import runner, serving, vocoder
+from jaxkern.bench import losses, runner, serving, vocoder
 from jaxkern.bench.case import Case, Input
 from jaxkern.bench.cases import SUITES
-from support import run_python
+from support import ROOT, run_python
 
 
 def test_the_bare_command_checks_every_op():
@@ -78,17 +78,20 @@ def test_a_platform_that_cannot_start_is_one_line():
 def test_the_version(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["--version"])
-    assert re.fullmatch(r"jaxkern (\d\S+|from source)\n", capsys.readouterr().out)
+    assert capsys.readouterr().out == f"jaxkern {jaxkern.__version__}\n"
+    assert f"\n## {jaxkern.__version__}\n" in (ROOT / "docs/changelog.md").read_text()
 
 
 def test_the_serving_benchmark_times_each_way_to_call(monkeypatch):
     monkeypatch.setattr(serving, "LENGTHS", [1, 2])
     monkeypatch.setattr(serving, "CHUNKS", [3])
+    monkeypatch.setattr(serving, "BASELINE_LENGTHS", [1])
     monkeypatch.setattr(serving, "MIXED_FRAMES", 9)
     config = {**vocoder.SMALL, "upsample_rates": [2], "upsample_kernel_sizes": [4]}
     rows = dict(serving.rows(config, "float32"))
     assert "first call" in rows["1 frames"] and "first call" not in rows["2 frames"]
     assert "× real time" in rows["a stream's chunk of 3"]
+    assert "first call" in rows["plain JAX, 1 frames"]
 
 
 @pytest.mark.parametrize(("gain", "status"), [(None, 1), ("a good reason", 0)])
@@ -106,3 +109,29 @@ def test_bench_lists_where_the_default_loses(monkeypatch, capsys, gain, status):
     assert summary.endswith("in 1 of 3 rows.")
     assert line.startswith("anti_alias_snake: c, forward, float32: 3.00 times as long")
     assert line.endswith(gain or "FOR NOTHING")
+
+
+@pytest.mark.parametrize("op", ["matmul", "linear_glu", "layers", "conv1d", "conv_layers"])
+def test_the_search_for_losses_adds_awkward_neighbours(op):
+    rows = [(op, case) for case in SUITES[op].gpu() if case.implementation != "xla"]
+    extended = losses.with_neighbours(rows, 0)
+    assert extended[::2] == rows
+    sizes = {
+        size
+        for (_, row), (_, neighbour) in zip(rows, extended[1::2], strict=True)
+        for size, usual in zip(
+            neighbour.inputs[0].shape[-2:], row.inputs[0].shape[-2:], strict=True
+        )
+        if usual >= losses.LEAST_RESIZED
+    }
+    assert {1 if size % 2 else size % 16 for size in sizes} == {1, 8}
+    labels = [[case.label for _, case in losses.with_neighbours(rows, s)] for s in (0, 0, 1)]
+    assert labels[0] == labels[1] != labels[2]
+
+
+def test_a_row_of_the_formula_is_not_the_baseline_over_again():
+    def function(x, implementation):
+        return 2 * x
+
+    case = Case("", function, [Input((), "float32")], baseline=lambda x: 3 * x)
+    assert (case.program("xla")(1.0), case.baseline_program()(1.0)) == (2, 3)

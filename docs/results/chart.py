@@ -23,18 +23,25 @@ BARS = {
     "add": ("add", "[8192, 14336]", "forward"),
 }
 
-if __name__ == "__main__":
-    speed_ups = {
-        (row["op"], row["case"], row["mode"]): row["xla"] / row["ours"]
+
+def speed_up(key: tuple[str, str, str]) -> float:
+    """Over the baseline, or over our own formula where that has a row and is faster."""
+    rows = {
+        row["route"]: row
         for row in json.loads((FOLDER / "h100.json").read_text())["results"]
-        if row["dtype"] == "bfloat16"
+        if (row["op"], row["case"], row["mode"], row["dtype"]) == (*key, "bfloat16")
     }
+    kernel = rows.pop("kernel")
+    return min([kernel["xla"], *(row["ours"] for row in rows.values())]) / kernel["ours"]
+
+
+if __name__ == "__main__":
     figure, ax = plt.subplots(figsize=(7, 3.7), layout="constrained")
-    bars = ax.barh(list(BARS), [speed_ups[key] for key in BARS.values()])
+    bars = ax.barh(list(BARS), [speed_up(key) for key in BARS.values()])
     ax.bar_label(bars, fmt="{:.2f} ×", padding=3)
     ax.axvline(1, color="grey", linewidth=1, zorder=0)
     ax.margins(x=0.12)
     ax.invert_yaxis()
     ax.spines[["top", "right"]].set_visible(False)
-    ax.set_xlabel("XLA's time over jaxkern's, in bfloat16 on an H100")
+    ax.set_xlabel("The best plain JAX's time over jaxkern's, in bfloat16 on an H100")
     figure.savefig(FOLDER / "h100.png", dpi=110)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 from jaxkern._core.primitive import Implementation
 
 Mode = Literal["forward", "forward + gradient", "gradient", "jvp"]
+Resize = Callable[[int], int]
 TRAINING: tuple[Mode, ...] = ("forward", "forward + gradient")
 
 
@@ -65,6 +66,7 @@ class Case:
         implementation: Ours. A CPU runs None instead unless it `has_cpu_kernel`.
         gain: What the default buys in this row, which excuses it for being slower.
         tolerance: For the difference from the formula's result, if it is more than a last rounding.
+        resized: Gives the same case at other sizes, by a function from each size to its new one.
     """
 
     label: str
@@ -79,6 +81,7 @@ class Case:
     tolerance: float = 0
     has_cpu_kernel: bool = True
     gain: str | None = None
+    resized: Callable[[Resize], "Case"] | None = None
 
     @property
     def dtype(self) -> str:
@@ -97,6 +100,12 @@ class Case:
     def structs(self) -> list[jax.ShapeDtypeStruct]:
         return [argument.struct for argument in self.arguments()]
 
+    def baseline_program(self) -> jax.stages.Wrapped:
+        """What XLA is timed on."""
+        if not (plain := self.baseline):
+            return self.program("xla")
+        return replace(self, function=lambda *inputs, implementation: plain(*inputs)).program(None)
+
     def program(self, implementation: str | None) -> jax.stages.Wrapped:
         """A jitted function of `arguments()`, differentiated in all floating-point inputs."""
 
@@ -106,8 +115,6 @@ class Case:
 
             def f(floats: dict[int, Array]) -> Array:
                 merged = (floats.get(n, v) for n, v in enumerate(inputs))
-                if implementation == "xla" and self.baseline:
-                    return self.baseline(*merged)
                 return self.function(*merged, implementation=implementation)
 
             if self.mode == "forward":

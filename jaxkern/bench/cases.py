@@ -254,6 +254,7 @@ SUITES = {
     "matmul_bias": replace(
         _products(products.biased, jnp.bfloat16, products.biased_table), quick=None
     ),
+    "matmul_gelu": replace(_products(products.gelu, jnp.bfloat16, products.gelu_table), quick=None),
     "matmul_sigmoid": _products(products.sigmoid, jnp.bfloat16, products.sigmoid_table),
     "linear_glu": _products(products.gated, jnp.bfloat16, products.gated_table),
     "matmul_shared": _products(products.shared, jnp.float32, products.shared_table),

@@ -1,6 +1,7 @@
 """The convolutions' cases, each with a bias. XLA is timed on `lax.conv_general_dilated`."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 import jaxkern
-from jaxkern.bench.case import TRAINING, Case, Input, Mode
+from jaxkern.bench.case import TRAINING, Case, Input, Mode, Resize
 
 
 class Layer(NamedTuple):
@@ -28,6 +29,10 @@ class Layer(NamedTuple):
     @property
     def padding(self) -> int:
         return ((self.taps - 1) * self.dilation + 2 - self.stride * self.upsampling) // 2
+
+    def resized(self, resize: Resize) -> "Layer":
+        steps, inputs, outputs = map(resize, (self.steps, self.inputs, self.outputs))
+        return self._replace(steps=steps, inputs=inputs, outputs=outputs, source="")
 
     @property
     def label(self) -> str:
@@ -97,8 +102,9 @@ def case(layer: Layer, dtype: DTypeLike, mode: Mode) -> Case:
         Input((layer.outputs,), dtype),
     ]
     return Case(
-        layer.label, function, inputs, mode, baseline=baseline, implementation=None, tolerance=2e-3
-    )
+        layer.label, function, inputs, mode, baseline=baseline, implementation=None, tolerance=2e-3,
+        resized=lambda resize: case(layer.resized(resize), dtype, mode),
+    )  # fmt: skip
 
 
 def quick(mode: Mode) -> Case:
@@ -108,6 +114,8 @@ def quick(mode: Mode) -> Case:
 def table() -> Iterator[Case]:
     for dtype, mode, layer in product((jnp.bfloat16, jnp.float32), TRAINING, TUNED):
         yield case(layer, dtype, mode)
+    for mode in TRAINING:  # lax is so slow on this one that the formula is the fairer peer
+        yield replace(case(TUNED[0], jnp.bfloat16, mode), implementation="xla", resized=None)
 
 
 def layers_table() -> Iterator[Case]:

@@ -1,5 +1,6 @@
 """`jaxkern bench --losses`: the rows in which the default is slower than plain JAX."""
 
+import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -11,7 +12,32 @@ MARGIN = 1.1
 CPU_JITTER = 100  # µs: one program's wall time differs by up to this, as its threads wake up
 TRIES = 3  # a row must lose in each, since a shared host moves short times by more than the margin
 
-Rows = Sequence[tuple[str, Case]]
+LEAST_RESIZED = 16  # a smaller size, such as one channel or one token, is what a row is about
+SPREAD = 0.2  # a neighbour's sizes are within this share of its row's
+
+Rows = list[tuple[str, Case]]
+
+
+def with_neighbours(rows: Rows, seed: int) -> Rows:
+    """Follows each product and convolution with one of sizes that no tile or rule was fitted to.
+
+    They are all odd, which needs padding, or all multiples of 8 but not of 16, which needs none
+    but starts every second 16-bit row in the middle of a sector of memory.
+    """
+
+    def neighbour(case: Case) -> Iterator[Case]:
+        rng = random.Random(f"{seed} {case.label} {case.mode} {case.dtype}")
+        unit = rng.choice([1, 8])
+
+        def resize(size: int) -> int:
+            near = int(size * rng.uniform(1 - SPREAD, 1 + SPREAD))
+            return size if size < LEAST_RESIZED else (near // unit | 1) * unit
+
+        if case.resized and case.implementation != "xla":
+            other = case.resized(resize)
+            yield replace(other, label=f"neighbour: {other.label}")
+
+    return [(op, each) for op, case in rows for each in (case, *neighbour(case))]
 
 
 def measure(rows: Rows, run: Callable[[Rows], Sequence[Result]]) -> list[Result]:

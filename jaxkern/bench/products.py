@@ -3,9 +3,9 @@
 The baseline of a product with an epilogue is what one would write in plain JAX.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import partial, wraps
 from itertools import product
 from typing import Any
 
@@ -14,10 +14,13 @@ from jax import Array
 from jax.typing import DTypeLike
 
 import jaxkern
-from jaxkern.bench.case import TRAINING, Case, Input, Mode
+from jaxkern.bench.case import TRAINING, Case, Input, Mode, Resize
 from jaxkern.ops.activations import JAX_ACTIVATIONS
 
 Shape = tuple[int, int, int]
+
+# In bfloat16, every second row of these results starts in the middle of a 32-byte sector.
+HALF_SECTORS = [(5000, 3072, 9000), (4096, 4096, 4104)]
 
 
 def plain_glu(x: Array, activation: str) -> Array:
@@ -26,6 +29,20 @@ def plain_glu(x: Array, activation: str) -> Array:
     return (value * JAX_ACTIVATIONS[activation](gate)).astype(x.dtype)
 
 
+def _resizable(make: Callable[..., Case]) -> Callable[..., Case]:
+    """For a function whose first argument is the shape."""
+
+    @wraps(make)
+    def resizable(shape: Shape, *args: Any, **kwargs: Any) -> Case:
+        def resized(resize: Resize) -> Case:
+            return make(tuple(map(resize, shape)), *args, **kwargs)
+
+        return replace(make(shape, *args, **kwargs), resized=resized)
+
+    return resizable
+
+
+@_resizable
 def bare(shape: Shape, dtype: DTypeLike, mode: Mode, precision: str | None = None) -> Case:
     m, k, n = shape
     is_tf32 = dtype == jnp.float32 and not precision
@@ -39,6 +56,7 @@ def bare(shape: Shape, dtype: DTypeLike, mode: Mode, precision: str | None = Non
     )
 
 
+@_resizable
 def biased(
     shape: Shape,
     dtype: DTypeLike,
@@ -70,6 +88,17 @@ def biased(
 sigmoid = partial(biased, activation="sigmoid")
 
 
+@_resizable
+def gelu(shape: Shape, dtype: DTypeLike, mode: Mode) -> Case:
+    return replace(
+        bare(shape, dtype, mode),
+        label=f"{shape}, gelu_tanh",
+        function=partial(jaxkern.matmul, activation="gelu_tanh"),
+        baseline=lambda a, b: JAX_ACTIVATIONS["gelu_tanh"](a @ b),
+    )
+
+
+@_resizable
 def gated(shape: Shape, dtype: DTypeLike, mode: Mode, activation: str = "silu") -> Case:
     m, k, n = shape
     return replace(
@@ -80,6 +109,7 @@ def gated(shape: Shape, dtype: DTypeLike, mode: Mode, activation: str = "silu") 
     )
 
 
+@_resizable
 def shared(shape: Shape, dtype: DTypeLike, mode: Mode) -> Case:
     gain = "the same bits in every process"
     return replace(bare(shape, dtype, mode, "highest"), function=jaxkern.matmul_shared, gain=gain)
@@ -91,7 +121,7 @@ def _cube(side: int) -> Shape:
 
 def bare_table() -> Iterator[Case]:
     skewed = [(16, 4096, 14336), (4096, 768, 50257), (320, 32768, 2560)]
-    for shape in [*map(_cube, (4096, 8192, 1024)), *skewed]:
+    for shape in [*map(_cube, (4096, 8192, 1024)), *skewed, *HALF_SECTORS]:
         yield bare(shape, jnp.bfloat16, "forward")
     for precision, side in product((None, "highest"), (1024, 4096)):
         yield bare(_cube(side), jnp.float32, "forward", precision)
@@ -108,6 +138,12 @@ def biased_table() -> Iterator[Case]:
 def sigmoid_table() -> Iterator[Case]:
     for mode, shape in product(TRAINING, [_cube(4096), (16384, 1024, 4096)]):
         yield sigmoid(shape, jnp.bfloat16, mode)
+
+
+def gelu_table() -> Iterator[Case]:
+    """With no bias, and by the default."""
+    for shape in HALF_SECTORS:
+        yield replace(gelu(shape, jnp.bfloat16, "forward"), implementation=None)
 
 
 def gated_table() -> Iterator[Case]:

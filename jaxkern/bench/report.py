@@ -3,13 +3,14 @@
 import datetime
 import platform
 from collections.abc import Sequence
-from importlib import metadata
 from pathlib import Path
 
 import jax
+import jaxlib
 from rich import box
 from rich.table import Table
 
+import jaxkern
 from jaxkern._core.library import BINARIES
 from jaxkern.bench.runner import Result
 from jaxkern.bench.timer import on_gpu
@@ -20,19 +21,11 @@ def environment() -> dict[str, str]:
     return {
         "device": _processor() if device.platform == "cpu" else device.device_kind,
         "timer": "kernel time by CUPTI" if on_gpu() else "wall time",
-        "versions": ", ".join(
-            [*map(version, ("jaxkern", "jax", "jaxlib")), f"Python {platform.python_version()}"]
-        ),
+        "versions": f"jaxkern {jaxkern.__version__}, jax {jax.__version__}, "
+        f"jaxlib {jaxlib.__version__}, Python {platform.python_version()}",
         **{f"{name} kernels": binary.status for name, binary in BINARIES.items()},
         "date": datetime.date.today().isoformat(),
     }
-
-
-def version(package: str) -> str:
-    try:
-        return f"{package} {metadata.version(package)}"
-    except metadata.PackageNotFoundError:
-        return f"{package} from source"
 
 
 def _processor() -> str:

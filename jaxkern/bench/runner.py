@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -48,12 +48,13 @@ def run(cases: Sequence[tuple[str, Case]], advance: Callable[[], None]) -> Itera
     def compile_case(case: Case) -> tuple[Any, ...]:
         structs = case.structs()
         implementation = case.implementation if on_gpu() or case.has_cpu_kernel else None
-        ours, xla = (case.program(i).lower(*structs) for i in (implementation, "xla"))
+        ours = case.program(implementation).lower(*structs)
+        xla = case.baseline_program().lower(*structs)
         compare = jax.jit(_relative_error).lower(ours.out_info, ours.out_info)
         programs = [lowered.compile() for lowered in (ours, xla, compare)]
         formula = programs[1]
         if case.baseline:  # which rounds more often, and is no reference
-            formula = replace(case, baseline=None).program("xla").lower(*structs).compile()
+            formula = case.program("xla").lower(*structs).compile()
         advance()
         return *programs, formula
 

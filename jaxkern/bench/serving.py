@@ -3,7 +3,8 @@
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,9 +13,11 @@ import numpy as np
 
 from jaxkern.bench.vocoder import LARGE
 from jaxkern.models import bigvgan
+from jaxkern.models.pieces import bucket
 
 CALLS = 21
 LENGTHS = (32, 128, 300, 700, 2048, 20_000, 200_000)
+BASELINE_LENGTHS = (128, 2048)  # for plain JAX, served in the same way
 MIXED_FRAMES = 300
 CHUNKS = (1, 20, 52, 180)
 
@@ -44,12 +47,24 @@ def rows(config: dict[str, Any], dtype: str) -> Iterator[tuple[str, str]]:
     yield "8 clips of 128 frames", measure(partial(vocoder, [clip(128)] * 8), 8 * 128)
     mixed = [clip(frames) for frames in rng.integers(1, MIXED_FRAMES, 5 * CALLS)]
     yield f"warm_up({MIXED_FRAMES})", f"{_timed(partial(vocoder.warm_up, MIXED_FRAMES))[1]:.2f} s"
-    times = [1e3 * _timed(partial(vocoder, mel))[1] for mel in mixed]
-    yield "then random lengths", f"{statistics.median(times):.2f} ms, and at most {max(times):.2f}"
+    yield "then random lengths", _spread([(len(m), _timed(partial(vocoder, m))[1]) for m in mixed])
     for frames in CHUNKS:
         stream = vocoder.stream([clip(2 * generator.context), *[clip(frames)] * (CALLS + 1)])
         next(stream)
         yield f"a stream's chunk of {frames}", measure(partial(next, stream), frames)
+    vocoder = bigvgan.Vocoder(generator, implementation="xla")
+    for frames in BASELINE_LENGTHS:
+        yield f"plain JAX, {frames} frames", measure(partial(vocoder, clip(frames)), frames)
+
+
+def _spread(calls: Sequence[tuple[int, float]]) -> str:
+    """Of the frames and the seconds of each call."""
+    by_bucket = defaultdict(list)
+    for frames, seconds in calls:
+        by_bucket[bucket(frames)].append(seconds)
+    worst = max(max(times) / statistics.median(times) for times in by_bucket.values())
+    median = statistics.median(seconds for _, seconds in calls)
+    return f"{1e3 * median:.2f} ms, and at most {worst:.2f} times the median of the call's bucket"
 
 
 def _timed(call: Callable[[], Any]) -> tuple[Any, float]:
