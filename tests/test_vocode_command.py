@@ -261,6 +261,7 @@ def test_a_model_with_two_channels(rng):
     bigvgan.save(stereo := random_generator(rng, {**SMALL, "out_channels": 2}), "model")
     np.save("a", mel := normal(rng, (20, 8)))
     assert vocode("a.npy", "-o", "a.wav") == 0
+    assert soundfile.info("a.wav").channels == 2
     assert_holds("a.wav", np.asarray(stereo(mel[None])[0]))
 
 

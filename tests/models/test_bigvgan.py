@@ -433,7 +433,8 @@ def test_a_config_that_describes_too_many_layers():
         bigvgan.init(jax.random.key(0), {**bigvgan.load(TINY).config, **blocks})
 
 
-def test_a_misspelt_implementation_is_refused_where_no_activation_runs_alone(every_kernel):
-    generator = bigvgan.load(TINY)
-    with pytest.raises(ValueError, match="implementation must be one of"):
-        jax.eval_shape(lambda mel: generator(mel, implementation="XLA"), np.ones((1, 9, 20)))
+def test_a_misspelt_implementation_is_refused_where_no_activation_runs_alone(rng, every_kernel):
+    generator, mel = random_generator(rng, SMALL), normal(rng, (1, 9, 8))
+    fusing = jax.default_matmul_precision("default")
+    with fusing, pytest.raises(ValueError, match="implementation must be one of"):
+        jax.eval_shape(partial(generator, implementation="XLA"), mel)
