@@ -147,9 +147,8 @@ def take(
     if out is not None or (isinstance(mode, str) and mode == "raise"):
         raise NotImplementedError("as in jnp.take, neither out nor mode='raise' is supported")
     check_choice("mode", mode, (None, "fill", "clip", "wrap"))
-    if mode == "wrap" and _are_numpy_integers(
-        indices
-    ):  # 64-bit hashes, which JAX would narrow first
+    if mode == "wrap" and _are_numpy_integers(indices):
+        # They may be 64-bit hashes, which JAX would narrow before it wraps them.
         x = as_array("x", x)
         size = x.size if axis is None else x.shape[as_axis("axis", axis, x.ndim)]
         indices = np.asarray(indices) % np.uint32(size) if _is_small_count(size) else indices
