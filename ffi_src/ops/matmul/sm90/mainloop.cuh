@@ -100,7 +100,7 @@ __device__ __forceinline__ void multiply_tile(const Parameters& p, float (&sums)
 template <class Tile, int kCount>
 __device__ __forceinline__ void multiply_3xtf32(float (&sums)[kCount], int box_row, int steps,
                                                 TileRing<Tile>& ring) {
-  constexpr int kSlices = 2;
+  constexpr int kSlices = kLineBytes / kSliceBytes / 2;  // half a step
   const Stage<Tile>& first = *ring.stages;
   const Descriptor<Major::K> a_high(&first.a[0][box_row]), a_low(&first.a[1][box_row]);
   const Descriptor<Major::K> b_high(first.b[0]), b_low(first.b[1]);
@@ -108,25 +108,27 @@ __device__ __forceinline__ void multiply_3xtf32(float (&sums)[kCount], int box_r
 #pragma unroll
   for (float& sum : sums) sum = 0;
   fence(corrections);
-#pragma unroll 1
-  for (int step = 0; step < steps; ++step, ring.advance()) {
-    const int stage = ring.acquire();
+  int at = ring.acquire();
 #pragma unroll 1  // or ptxas takes a second set of registers for `leading`, and spills
-    for (int slice = 0; slice < kLineBytes / kSliceBytes; slice += kSlices) {
-      const int at = stage + slice * kSliceBytes;
-      fence(leading);
-      cute::warpgroup_arrive();
-      wgmma<float, kSlices>(leading, a_high + at, b_high + at, false);
-      cute::warpgroup_commit_batch();
-      wgmma<float, kSlices>(corrections, a_high + at, b_low + at, step > 0 || slice > 0);
-      wgmma<float, kSlices>(corrections, a_low + at, b_high + at, true);
-      cute::warpgroup_commit_batch();
-      cute::warpgroup_wait<1>();
-      fence(leading);
-      if (step > 0 && slice == 0) ring.release_previous();
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) sums[i] += leading[i];
+  for (int half = 0; half < 2 * steps; ++half) {
+    fence(leading);
+    cute::warpgroup_arrive();
+    wgmma<float, kSlices>(leading, a_high + at, b_high + at, false);
+    cute::warpgroup_commit_batch();
+    wgmma<float, kSlices>(corrections, a_high + at, b_low + at, half > 0);
+    wgmma<float, kSlices>(corrections, a_low + at, b_high + at, true);
+    cute::warpgroup_commit_batch();
+    // The additions alone must fit behind the corrections, so the next stage is awaited first.
+    at += kSlices * kSliceBytes;
+    if (half % 2) {
+      ring.advance();
+      if (half + 1 < 2 * steps) at = ring.acquire();
     }
+    cute::warpgroup_wait<1>();
+    fence(leading);
+    if (half > 0 && half % 2 == 0) ring.release_previous();
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) sums[i] += leading[i];
   }
   cute::warpgroup_wait<0>();
   fence(corrections);
