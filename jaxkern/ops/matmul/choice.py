@@ -10,6 +10,7 @@ from jaxkern._core.precision import is_highest
 from jaxkern.ops.matmul.product import Product
 
 LARGE = 4096
+CACHE_LINE = 64  # in 16-bit elements
 
 
 def kernel_pays(product: Product, operands: Sequence[ShapedArray]) -> bool:
@@ -29,6 +30,9 @@ def kernel_pays(product: Product, operands: Sequence[ShapedArray]) -> bool:
         return product.activation is not None and m >= max(1024, k * copies_weights)
     if not cublas_fuses(product, operands):
         return m > 64 or k * n > 2**22  # XLA's smallest kernels start sooner
+    # For a batch of tokens, cuBLAS splits the sum and adds the parts in a second launch.
+    if 32 <= m <= 256 and min(k, n) >= 1536 and k % CACHE_LINE == n % CACHE_LINE == 0:
+        return True
     # cuBLAS has many more tiles to fit a shape with, which counts until there are several waves.
     return min(m, k, n) >= LARGE or (not product.is_bare and m * n >= 2**25 and k > 256)
 
