@@ -68,7 +68,8 @@ def entry(name: str, f: Any) -> Iterator[str]:
 
 def section(module: ModuleType) -> Iterator[str]:
     yield f"## {module.__name__}"
-    for name in module.__all__:
+    # Of two names that differ only in case, the function comes first, and so gets the plain anchor.
+    for name in sorted(module.__all__, key=lambda name: (name.lower(), name.swapcase())):
         yield from entry(name, getattr(module, name))
 
 

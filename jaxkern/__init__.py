@@ -3,20 +3,21 @@
 from jaxkern import extend as extend
 from jaxkern._core.export import export_checks
 from jaxkern.ops.add import add
-from jaxkern.ops.conv import conv1d, conv_transpose1d
+from jaxkern.ops.conv import conv1d, conv_transpose1d, snake_conv1d
 from jaxkern.ops.conv.general import conv_general_dilated
+from jaxkern.ops.conv.snake import Snake
 from jaxkern.ops.gather import gather, take, take_along_axis
 from jaxkern.ops.gather.last_token import last_token
 from jaxkern.ops.glu import geglu, glu, swiglu
 from jaxkern.ops.matmul import linear_glu, matmul, matmul_shared, matmul_sigmoid
 from jaxkern.ops.snake import anti_alias_snake, snake
 from jaxkern.ops.snake.resampling import kaiser_sinc_filter
-from jaxkern.ops.snake_conv import snake_conv1d
 from jaxkern.ops.stack import stack
 
 __version__ = "0.2.0"
 
 __all__ = [
+    "Snake",
     "add",
     "anti_alias_snake",
     "conv1d",

@@ -24,6 +24,11 @@ def formulas_of_a_gpu():
         yield
 
 
+def rounding(dtype):
+    """Of the activated signal. Tensor cores read float32 as TF32, which has float16's bits."""
+    return float(jnp.finfo("float16").eps if dtype == "float32" else jnp.finfo(dtype).eps / 2)
+
+
 @dataclass(frozen=True)
 class Layer:
     """With a bias. `options` are `conv1d`'s or, if `transposed`, `conv_transpose1d`'s."""
@@ -71,10 +76,10 @@ class Layer:
         """The kernels round the value once and, with no activation, the gradients too."""
         (primals, cotangent), (tangents, _) = self.sample(rng, dtype), self.sample(rng, dtype)
         arguments = primals, tangents, cotangent
+        expected = reference.derivatives(partial(self.apply, reference), *arguments)
         value, tangent, gradients = derivatives(
             self.function(implementation, **options), *arguments
         )
-        expected = reference.derivatives(partial(self.apply, reference), *arguments)
 
         exact, rounded = 1e-5, max(1e-5, 2 * float(jnp.finfo(dtype).eps))
         if implementation != "ffi":

@@ -94,6 +94,20 @@ def convolutions():
     yield partial(conv, stride=3), shapes
     yield partial(conv, op=jaxkern.conv_transpose1d, stride=8), shapes
 
+    leaky = partial(conv, input_activation=("leaky_relu", 0.1))
+    for batch, steps, inputs, outputs, taps in CONVOLUTION_SIZES[::2]:
+        fused = [
+            (batch, steps, inputs),
+            (taps, inputs, outputs),
+            (outputs,),
+            (batch, steps, outputs),
+        ]
+        yield partial(leaky, scale=0.5), fused
+    yield partial(leaky, stride=3), shapes
+    ends = {"lengths": np.int32([0, 170]), "activation": "tanh"}
+    yield partial(leaky, stride=3, padding=3, **ends), shapes
+    yield partial(leaky, op=jaxkern.conv_transpose1d, stride=8, **ends), shapes
+
 
 def snake_convolutions():
     def layer(x, alpha, kernel, *, implementation, **options):

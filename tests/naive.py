@@ -14,7 +14,7 @@ import jax
 
 import native
 from jaxkern._core import binary, library
-from jaxkern._core.primitive import Operation
+from jaxkern._core.primitive import KernelPrimitive
 from support import PLATFORM, ROOT
 
 REAL = library.BINARIES["cpu"]
@@ -48,14 +48,14 @@ def kernels_on_this_platform():
 @contextmanager
 def formulas():
     """Within `kernels`: the ops that it adds lower to their formulas again, even with "ffi"."""
-    original = Operation._lower_for
+    original = KernelPrimitive.lower
 
     def lower(self, *arguments, implementation, **params):
         return original(self, *arguments, implementation=None, **params)
 
     with (
         mock.patch.dict(library.BINARIES, cpu=REAL),
-        mock.patch.object(Operation, "_lower_for", lower),
+        mock.patch.object(KernelPrimitive, "lower", lower),
         IN_USE("formulas"),
     ):
         yield

@@ -121,7 +121,7 @@ def convolution(name, function, operands):
         {"conv1d"},
         {"conv1d"},
         {"conv1d", "conv1d_weight_gradient"},
-        formula_on=("cpu", "auto"),
+        formula_on=("cpu",),
         implementation="ffi",
         tolerance=TF32 if PLATFORM == "cuda" else 1e-5,
     )
@@ -283,6 +283,13 @@ ROWS = [
         [SIGNAL, TAPS, BIAS, Operand((BATCH, 7, 2))],
     ),
     convolution(
+        "conv1d_after_elu",
+        lambda x, kernel, y, **kw: jaxkern.conv1d(
+            x, kernel, input_activation="elu", residual=(y, y), scale=0.5, **kw
+        ),
+        [SIGNAL, TAPS, Operand((BATCH, 7, 2))],
+    ),
+    convolution(
         "conv_transpose1d",
         taking("bias", op=jaxkern.conv_transpose1d, stride=2, padding=(1, 0)),
         [SIGNAL, TAPS, BIAS],
@@ -359,6 +366,10 @@ PLAIN = {
     "conv1d": (
         lambda x, w, bias, y: jax.nn.sigmoid(conv(x, w, [1], "SAME", None, [2], **FLAX) + bias) + y,
         [],
+    ),
+    "conv1d_after_elu": (
+        lambda x, w, y: (conv(jax.nn.elu(x), w, [1], "SAME", **FLAX) + y + y) / 2,
+        [[1], [2], [1, 2]],
     ),
     "conv_transpose1d": (
         lambda x, w, bias: conv(x, w[::-1], [1], [(1, 2)], [2], **FLAX) + bias,

@@ -1,11 +1,13 @@
 """Comparisons and probes that the tests share."""
 
 import inspect
+import math
 import os
 import re
 import subprocess
 import sys
 import zlib
+from collections import Counter
 from pathlib import Path
 
 import jax
@@ -124,6 +126,20 @@ def kernels_in(program):
     return set(
         re.findall(r'(?:custom_call @|custom_call_target=")jaxkern_(\w+)_v\d', program.as_text())
     )
+
+
+def passes_over_signals(compiled, size):
+    """The lines of a compiled program in which XLA itself writes at least that many elements."""
+    entry = compiled.as_text().partition("\nENTRY")[2]
+    free = "custom-call|call|parameter|bitcast|get-tuple-element|opt-barrier|constant"
+    pattern = rf"^.* = \w+\[([\d,]+)\]\S* (?!{free})[\w-]+\(.*$"
+    found = re.finditer(pattern, entry, re.MULTILINE)
+    return [line[0] for line in found if math.prod(map(int, line[1].split(","))) >= size]
+
+
+def count_calls(compiled):
+    """How many times a compiled program calls each kernel."""
+    return Counter(re.findall(r'custom_call_target="jaxkern_(\w+)_v\d', compiled.as_text()))
 
 
 def jit_reference(f):

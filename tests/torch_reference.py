@@ -85,14 +85,27 @@ ACTIVATIONS = {
     "relu": lambda x: x.relu(),
     "squared_relu": lambda x: x.relu().square(),
     "quick_gelu": lambda x: x * (1.702 * x).sigmoid(),
+    "leaky_relu": lambda x, slope=0.01: torch.nn.functional.leaky_relu(x, slope),
+    "elu": lambda x: torch.nn.functional.elu(x),
+    "tanh": lambda x: x.tanh(),
 }
+FAR_SLOPES = {"sigmoid": (0, 0), "tanh": (0, 0), "leaky_relu": (0.01, 1)}  # unless they are ReLU's
+
+
+def activate(x, activation):
+    """None, a name, a name with its parameter, or a `jaxkern.Snake` of tensors."""
+    if hasattr(activation, "alpha"):
+        f = anti_alias_snake if activation.anti_alias else snake
+        return f(x, activation.alpha, activation.beta, log_scale=activation.log_scale)
+    name, *parameters = activation if isinstance(activation, tuple) else [activation]
+    return ACTIVATIONS[name](x, *parameters) if name else x
 
 
 def glu(x, gate=None, *, activation, axis=-1, gate_first=False, limit=None, value_offset=0):
     value, gate = x.chunk(2, axis)[:: -1 if gate_first else 1] if gate is None else (x, gate)
     if limit:
         value, gate = value.clamp(-limit, limit), gate.clamp(max=limit)
-    return (value + value_offset) * ACTIVATIONS[activation](gate)
+    return (value + value_offset) * activate(gate, activation)
 
 
 def take(x, indices, axis, mode):
@@ -106,14 +119,17 @@ def conv1d(
     x,
     kernel,
     *,
+    input_activation=None,
     bias=None,
     activation=None,
     residual=0,
+    scale=1,
     stride=1,
     dilation=1,
     padding="SAME",
     groups=1,
 ):
+    x = activate(x, input_activation)
     span = (len(kernel) - 1) * dilation + 1
     if padding in ("SAME", "VALID"):
         (padding,) = jax.lax.padtype_to_pads([x.shape[1]], [span], [stride], padding)
@@ -123,9 +139,13 @@ def conv1d(
     z = torch.conv1d(
         padded, kernel.permute(2, 1, 0).contiguous(), bias, stride, 0, dilation, groups
     ).mT
-    return (ACTIVATIONS[activation](z) if activation else z) + residual
+    return scale * sum(
+        residual if isinstance(residual, tuple) else [residual], activate(z, activation)
+    )
 
 
-def conv_transpose1d(x, kernel, *, stride, bias, padding=0):
+def conv_transpose1d(x, kernel, *, stride, bias, padding=0, input_activation=None, activation=None):
+    x = activate(x, input_activation)
     whole = torch.conv_transpose1d(x.mT, kernel.permute(1, 2, 0).contiguous(), None, stride)
-    return torch.nn.functional.pad(whole, (-np.broadcast_to(padding, 2)).tolist()).mT + bias
+    trimmed = torch.nn.functional.pad(whole, (-np.broadcast_to(padding, 2)).tolist())
+    return activate(trimmed.mT + bias, activation)

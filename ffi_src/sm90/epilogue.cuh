@@ -7,6 +7,7 @@
 
 #include <cute/arch/copy_sm75.hpp>
 #include <cute/arch/copy_sm90.hpp>
+#include <functional>
 
 #include "jaxkern/epilogue.h"
 #include "sm90/pair.cuh"
@@ -33,9 +34,9 @@ struct alignas(1024) Staging {
     return at(lane % kWarpRows, 2 * index + lane / kWarpRows);
   }
 
-  // Adds those 16 columns of T to the 8 values that this thread has of them.
-  template <class T>
-  __device__ __forceinline__ void add_sixteen(int index, float* values) {
+  // This thread has 8 values in those 16 columns of T. Each becomes `f(value, element)`.
+  template <class T, class F>
+  __device__ __forceinline__ void combine_sixteen(int index, float* values, F f) {
     Pair<T> pairs[4];
     if constexpr (std::is_same_v<T, float>) {
       const int lane = threadIdx.x % kWarp;
@@ -51,7 +52,7 @@ struct alignas(1024) Staging {
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       const float2 pair = pairs[j].floats();
-      values[2 * j] += pair.x, values[2 * j + 1] += pair.y;
+      values[2 * j] = f(values[2 * j], pair.x), values[2 * j + 1] = f(values[2 * j + 1], pair.y);
     }
   }
 
@@ -121,34 +122,52 @@ class BiasPair {
 // TMA moves the 16-bit results and residual. A float32 residual it only prefetches.
 struct EpilogueMaps {
   CUtensorMap y, z[2], residual;
+
+  // Of that much of each result.
+  template <class T>
+  static EpilogueMaps make(const Epilogue& out, int64_t rows, int64_t columns) {
+    const auto map = [&](const Matrix& matrix) {
+      return matrix.data ? make_tensor_map<T>(matrix, out.batch, rows, columns, kWarpRows)
+                         : CUtensorMap{};
+    };
+    const auto stored = [&](const Matrix& matrix) {
+      return out.float_result ? CUtensorMap{} : map(matrix);
+    };
+    return {stored(out.y), {stored(out.z[0]), stored(out.z[1])}, map(out.residuals[0])};
+  }
 };
 
-// Each row of the results may hold several `parts` of `out.n` columns, side by side.
-template <class T>
-EpilogueMaps make_epilogue_maps(const Epilogue& out, int parts = 1) {
-  const auto map = [&](const Matrix& matrix) {
-    return matrix.data ? make_tensor_map<T>(matrix, out.batch, out.m, parts * out.n, kWarpRows)
-                       : CUtensorMap{};
-  };
-  const auto stored = [&](const Matrix& matrix) {
-    return out.float_result ? CUtensorMap{} : map(matrix);
-  };
-  return {stored(out.y), {stored(out.z[0]), stored(out.z[1])}, map(out.residuals[0])};
-}
+// For results whose rows hold several parts of `out.n` columns, side by side. The last row may have
+// only the first few. The other parts are then a row shorter, and need maps of their own.
+struct PartedMaps {
+  EpilogueMaps of[2];  // the longer parts, and the shorter
+  int parts, longer_columns;
+
+  template <class T>
+  static PartedMaps make(const Epilogue& out, int parts, int longer_parts) {
+    const auto longer = EpilogueMaps::make<T>(out, out.m, longer_parts * out.n);
+    const bool has_shorter = longer_parts < parts && out.m > 1;
+    return {{longer, has_shorter ? EpilogueMaps::make<T>(out, out.m - 1, parts * out.n) : longer},
+            parts,
+            int(longer_parts * out.n)};
+  }
+};
 
 // A consumer has kBoxesDown rows of boxes, of kColumns. Those are a multiple of 64, or all there
 // are. A warp may have kStagings stores in flight. The results of a tile that is never gated
 // must be of type T, and its 16-bit residual passes through the staging. kIsLinear promises that
-// `out.is_linear()`, and that the sums include the residuals. Only then may `out` rescale.
+// `out.is_linear()`, and that the sums include the residuals. `out` may have a scale or lengths
+// only if kMayRescale.
 template <class T, int kColumns, int kStagings, int kBoxesDown = 1, bool kMayBeGated = true,
-          bool kIsLinear = false>
+          bool kIsLinear = false, bool kMayRescale = false>
 class TileEpilogue {
  public:
   using Sums = float[kBoxesDown][kColumns / 2];
+  using Maps = std::conditional_t<kMayBeGated, EpilogueMaps, PartedMaps>;
 
   // `staging` is this warp's. A 16-bit residual needs one more than kStagings, and a barrier.
-  __device__ __forceinline__ TileEpilogue(const Epilogue& out, const EpilogueMaps& maps,
-                                          Staging* staging, Biases& biases, int consumer,
+  __device__ __forceinline__ TileEpilogue(const Epilogue& out, const Maps& maps, Staging* staging,
+                                          Biases& biases, int consumer,
                                           LoadBarrier* residual_landed = nullptr)
       : out_(out),
         maps_(maps),
@@ -199,13 +218,16 @@ class TileEpilogue {
     int box, column;
 
     __device__ __forceinline__ void save(int side, const Values& values) const {
-      tile.store(values, tile.maps_.z[side], tile.out_.z[side], column);
+      tile.store(values, tile.maps().z[side], tile.out_.z[side], column);
     }
     __device__ __forceinline__ void combine(Values& values) const {
       if (tile.out_.residual_count) tile.add_residual(values, box, column);
+      if constexpr (kMayRescale) {
+        if (tile.out_.rescales()) tile.rescale(values, tile.kept_rows());
+      }
     }
     __device__ __forceinline__ void store(const Values& values) const {
-      tile.store(values, tile.maps_.y, tile.out_.y, column);
+      tile.store(values, tile.maps().y, tile.out_.y, column);
     }
   };
 
@@ -269,6 +291,7 @@ class TileEpilogue {
     constexpr int kBoxes = kBoxesDown * kBoxesAcross;
     const int rows = this->rows(), columns = this->columns();
     const bool rescales = out_.rescales();
+    const int kept = kept_rows();
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box) {
       const int column = tile_.column + box % kBoxesAcross * kBox;
@@ -276,13 +299,25 @@ class TileEpilogue {
       if (box % kBoxesAcross > 0 && column >= columns) continue;
       Values z;
       take<0, kBoxes>(sums, box, [&](int i, float x) { z[i] = x; });
-      if (rescales) rescale(z);
-      store(z, maps_.y, out_.y, column);
+      if (rescales) rescale(z, kept);
+      store(z, maps().y, out_.y, column);
       if (!kIsHalf) __syncwarp();  // or the compiler keeps the biases for the next row, and spills
     }
   }
 
-  __device__ __forceinline__ int rows() const { return out_.m; }
+  __device__ __forceinline__ bool is_shorter_part() const {
+    if constexpr (kMayBeGated)
+      return false;
+    else
+      return shift_ >= maps_.longer_columns;
+  }
+  __device__ __forceinline__ const EpilogueMaps& maps() const {
+    if constexpr (kMayBeGated)
+      return maps_;
+    else
+      return maps_.of[is_shorter_part()];
+  }
+  __device__ __forceinline__ int rows() const { return int(out_.m) - is_shorter_part(); }
   __device__ __forceinline__ int columns() const { return out_.n; }
   __device__ __forceinline__ bool has_bias() const { return out_.bias[0].data; }
 
@@ -307,8 +342,8 @@ class TileEpilogue {
     constexpr int kAcross = (kColumns + kLineElements<T> - 1) / kLineElements<T>;
     const int lane = threadIdx.x % kWarp;
     if (lane < kBoxesDown * kAcross && !(kIsHalf && kMayBeGated && out_.float_result)) {
-      tma_prefetch(maps_.residual, {shift_ + tile_.column + lane % kAcross * kLineElements<T>,
-                                    tile_.row + lane / kAcross * kBox, tile_.entry});
+      tma_prefetch(maps().residual, {shift_ + tile_.column + lane % kAcross * kLineElements<T>,
+                                     tile_.row + lane / kAcross * kBox, tile_.entry});
     }
     if constexpr (kIsHalf && !kMayBeGated) stage_residual(tile_.row, tile_.column);
   }
@@ -317,7 +352,7 @@ class TileEpilogue {
     Staging::release();
     if (row >= rows() || threadIdx.x % kWarp != 0) return;
     residual_landed_->arrive_and_expect_tx(sizeof(Staging));
-    tma_load(maps_.residual, *residual_landed_, &staging_[kStagings],
+    tma_load(maps().residual, *residual_landed_, &staging_[kStagings],
              {shift_ + column, row, tile_.entry});
   }
 
@@ -349,15 +384,23 @@ class TileEpilogue {
     residual_landed_->wait(residual_phase_);
     residual_phase_ ^= 1;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) staging_[kStagings].template add_sixteen<T>(i, values + 8 * i);
+    for (int i = 0; i < 4; ++i) {
+      staging_[kStagings].template combine_sixteen<T>(i, values + 8 * i, std::plus{});
+    }
     const bool ends_row = (box + 1) % kBoxesAcross == 0 || column + kBox >= columns();
     if (ends_row && box / kBoxesAcross == kBoxesDown - 1) return;
     stage_residual(tile_.row + (ends_row ? kBox : 0), ends_row ? tile_.column : column + kBox);
   }
 
-  __device__ __forceinline__ void rescale(Values& values) const {
-    const int length = out_.lengths ? max(out_.lengths[tile_.entry], 0) : rows();
-    const int left = length - tile_.row - threadIdx.x % kWarp / 4;
+  // The lengths count every part of every row.
+  __device__ __forceinline__ int kept_rows() const {
+    if (!out_.lengths) return rows();
+    const unsigned length = max(out_.lengths[tile_.entry], 0), parts = maps_.parts;
+    return parts == 1 ? length : length / parts + (int(length % parts) * columns() > shift_);
+  }
+
+  __device__ __forceinline__ void rescale(Values& values, int kept) const {
+    const int left = kept - tile_.row - threadIdx.x % kWarp / 4;
 #pragma unroll
     for (int i = 0; i < kBoxValues; ++i) {
       values[i] = i / 2 % 2 * 8 < left ? values[i] * out_.scale : 0;
@@ -404,7 +447,7 @@ class TileEpilogue {
   }
 
   const Epilogue& out_;
-  const EpilogueMaps& maps_;
+  const Maps& maps_;
   Staging* const staging_;
   float2* const biases_;  // zeros if there is no bias
   const int consumer_;

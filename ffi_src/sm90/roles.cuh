@@ -20,6 +20,13 @@ __device__ __forceinline__ int warp_index() {
   return __shfl_sync(kWholeWarp, threadIdx.x / kWarp, 0);
 }
 
+// The same, but the compiler does not know that it is.
+__device__ __forceinline__ int fresh_warp_index() {
+  int thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return __shfl_sync(kWholeWarp, thread / kWarp, 0);
+}
+
 __device__ __forceinline__ void sync_consumer(int consumer) {
   cutlass::arch::NamedBarrier::sync(kWarpgroup, consumer);
 }

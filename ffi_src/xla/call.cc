@@ -2,6 +2,7 @@
 #include "jaxkern/call.h"
 
 #include <algorithm>
+#include <optional>
 
 #include "jaxkern/abi.h"
 #include "manifest.h"
@@ -18,6 +19,7 @@ struct Call::Frame {
   ffi::Dictionary attributes;
   // The attributes that Python says change the result, until the binding asks for them.
   mutable std::vector<std::string_view> unread;
+  std::optional<int64_t> shard;  // the index along the buffers' shard axis, if they have one
 };
 
 namespace {
@@ -36,10 +38,10 @@ ThreadPool to_executor(ffi::ThreadPool& pool) {
 }
 #endif
 
-// XLA partitions a custom call only along its leading axes, so under a mesh the axis that the
-// kernel needs whole is shown last, with a layout that leaves the bytes where they are. This undoes
-// that.
-Array to_array(std::string_view name, ffi::AnyBuffer buffer, const ffi::Dictionary& attributes) {
+// XLA partitions a custom call only along leading axes that all of its buffers have. So under a
+// mesh they come in one of the two forms of jaxkern/_core/partitioning.py, which this undoes.
+Array to_array(std::string_view name, ffi::AnyBuffer buffer, const Call::Frame& frame) {
+  const ffi::Dictionary& attributes = frame.attributes;
   Shape shape(buffer.dimensions().begin(), buffer.dimensions().end());
   if (attributes.contains("axis_shown_last")) {
     const auto axis = attributes.get<int64_t>("axis_shown_last");
@@ -47,7 +49,23 @@ Array to_array(std::string_view name, ffi::AnyBuffer buffer, const ffi::Dictiona
             "axis_shown_last is not an axis of ", name);
     std::rotate(shape.end() + *axis, shape.end() - 1, shape.end());
   }
-  return {name, DType(buffer.element_type()), std::move(shape), buffer.untyped_data()};
+  Array array{name, DType(buffer.element_type()), std::move(shape), buffer.untyped_data()};
+  if (frame.shard) {
+    require(!array.shape.empty() && *frame.shard < array.shape[0], name, " has too few shards");
+    array.shape.erase(array.shape.begin());
+    array.data =
+        static_cast<char*>(array.data) + *frame.shard * array.size() * size_of(array.dtype);
+  }
+  return array;
+}
+
+// With "has_shard_axis", the binding runs once for each index along the buffers' first axis.
+std::optional<int64_t> count_shards(ffi::RemainingArgs operands,
+                                    const ffi::Dictionary& attributes) {
+  if (!attributes.contains("has_shard_axis")) return {};
+  const auto first = operands.get<ffi::AnyBuffer>(0);
+  require(first.has_value() && first->dimensions().size() > 0, "the shard axis is missing");
+  return first->dimensions()[0];
 }
 
 template <class T>
@@ -107,13 +125,13 @@ int size_of(DType dtype) {
 Array Call::operand(std::string_view name) {
   const auto buffer = frame_.operands.get<ffi::AnyBuffer>(operands_++);
   require(buffer.has_value(), "operand ", name, " is missing");
-  return to_array(name, *buffer, frame_.attributes);
+  return to_array(name, *buffer, frame_);
 }
 
 Array Call::result(std::string_view name) {
   auto buffer = frame_.results.get<ffi::AnyBuffer>(results_++);
   require(buffer.has_value(), "result ", name, " is missing");
-  return to_array(name, **buffer, frame_.attributes);
+  return to_array(name, **buffer, frame_);
 }
 
 Workspace Call::workspace(DType dtype) {
@@ -169,14 +187,21 @@ std::function<XLA_FFI_Error*(XLA_FFI_CallFrame*)> make_handler(const char* name,
       return std::string(JAXKERN_LIBRARY " ") + name + ": " + error.what();
     };
     try {
-      const Call::Frame frame{to_executor(context), operands, results, attributes,
-                              names_to_read(attributes)};
-      Call call(frame);
-      binding(call);
-      if (!frame.unread.empty()) {
-        reject("it never read the attribute ", frame.unread[0],
-               ", on which the formula depends. Read that in the binding. If it is an array, "
-               "declare it in the formula as a positional parameter with no default");
+      const auto shards = count_shards(operands, attributes);
+      for (int64_t shard = 0; shard < shards.value_or(1); ++shard) {
+        const Call::Frame frame{to_executor(context),
+                                operands,
+                                results,
+                                attributes,
+                                names_to_read(attributes),
+                                shards ? std::optional(shard) : std::nullopt};
+        Call call(frame);
+        binding(call);
+        if (!frame.unread.empty()) {
+          reject("it never read the attribute ", frame.unread[0],
+                 ", on which the formula depends. Read that in the binding. If it is an array, "
+                 "declare it in the formula as a positional parameter with no default");
+        }
       }
       return ffi::Error::Success();
     } catch (const std::invalid_argument& error) {

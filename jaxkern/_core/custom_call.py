@@ -6,13 +6,13 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.core import ShapedArray
+from jax.extend.core import Primitive
 from jax.extend.mlir import ir
-from jax.interpreters import mlir
+from jax.interpreters import batching, mlir
 
 from jaxkern._core.core_axes import Core
-from jaxkern._core.manifest import Target
 from jaxkern._core.origins import before_repeating, before_reshapes, is_donated
 from jaxkern._core.overlap import apart, apart_from
 from jaxkern._core.partitioning import (
@@ -21,6 +21,7 @@ from jaxkern._core.partitioning import (
     partitioning_attributes,
     reshape,
 )
+from jaxkern._core.sharding import result_type
 
 
 class Uncovered(Exception):
@@ -44,6 +45,8 @@ class CustomCall:
             binding must accept both in any shape.
         may_repeat: Operands that the binding also takes with a size of 1 on their leading axes,
             if it is the same axes for all.
+        has_shard_axis: Whether every array has one more axis in front, which XLA may split. The
+            binding runs once for each index along it.
     """
 
     attributes: Mapping[str, Any] = field(default_factory=dict)
@@ -54,6 +57,7 @@ class CustomCall:
     may_repeat: Sequence[int] = ()
     gathers: bool = False
     span: int = 1
+    has_shard_axis: bool = False
 
     def core(self, first: ShapedArray) -> Core:
         return Core.of(first.ndim, self.axis, self.span)
@@ -79,7 +83,8 @@ def emit(
 
     # A sharding rule cannot hold symbolic sizes. Without one, XLA replicates the call.
     static = all(isinstance(size, int) for aval in (*inputs, *outputs) for size in aval.shape)
-    view = LastAxisWhole(inputs[0].ndim, call.axis) if static and is_partitioned(ctx) else None
+    needs_view = static and is_partitioned(ctx) and not call.has_shard_axis
+    view = LastAxisWhole(inputs[0].ndim, call.axis) if needs_view else None
 
     reused = [index for index in call.may_reuse if is_donated(operands[index])]
     if (index := call.should_reuse) is not None:
@@ -101,8 +106,11 @@ def emit(
         inputs, outputs = ([view.type(aval) for aval in avals] for avals in (inputs, outputs))
         options["operand_layouts"] = [view.layout] * len(inputs)
         options["result_layouts"] = [view.layout] * len(outputs)
-        options["extra_attributes"] = partitioning_attributes(inputs, outputs)
+        options["extra_attributes"] = partitioning_attributes(inputs, outputs, inputs[0].ndim - 1)
         attributes["axis_shown_last"] = np.int64(call.axis or -1)
+    if call.has_shard_axis:
+        options["extra_attributes"] = partitioning_attributes(inputs, outputs, 1)
+        attributes["has_shard_axis"] = True
 
     if reused:
         options["operand_output_aliases"] = {reused[0]: 0}
@@ -121,11 +129,46 @@ def emit(
 
 
 def call_target(
-    target: Target, types: Sequence[Any], *operands: Array, **attributes: Any
+    target: str, types: Sequence[Any], /, *operands: Array, **attributes: Any
 ) -> list[Array]:
-    """The same call from traced code, for an op that rearranges its operands in JAX first."""
-    results = jax.ffi.ffi_call(target.full_name(), types)(*operands, **_typed(attributes))
-    return [lax.optimization_barrier(result) for result in results]  # as `apart` does
+    """`emit` for an op that rearranges its operands in JAX first. Only a lowering may call it.
+
+    Under `vmap`, the mapped axis becomes the call's shard axis.
+    """
+    return _call_p.bind(
+        *operands,
+        target=target,
+        types=tuple(jax.ShapeDtypeStruct(each.shape, each.dtype) for each in types),
+        attributes=tuple(attributes.items()),
+        has_shard_axis=False,
+    )
+
+
+def _call_results(*avals: ShapedArray, types: Sequence[Any], **_: Any) -> list[ShapedArray]:
+    return [result_type(avals, each.shape, each.dtype, [None] * each.ndim) for each in types]
+
+
+def _add_shard_axis(
+    vmap: Any, operands: Sequence[Array], dims: Sequence[int | None], **params: Any
+) -> tuple[Sequence[Array], list[int]]:
+    assert not params["has_shard_axis"]
+    operands = [
+        batching.bdim_at_front(*pair, vmap.size) for pair in zip(operands, dims, strict=True)
+    ]
+    types = tuple(each.update(shape=(vmap.size, *each.shape)) for each in params["types"])
+    params |= {"types": types, "has_shard_axis": True}
+    return _call_p.bind(*operands, **params), [0] * len(types)
+
+
+def _lower_call(
+    ctx: mlir.LoweringRuleContext,
+    *operands: Any,
+    target: str,
+    attributes: Any,
+    has_shard_axis: bool,
+    **_: Any,
+) -> Sequence[ir.Value]:
+    return emit(ctx, target, CustomCall(dict(attributes), has_shard_axis=has_shard_axis), operands)
 
 
 def _typed(attributes: Mapping[str, Any]) -> dict[str, Any]:
@@ -138,3 +181,10 @@ def _typed(attributes: Mapping[str, Any]) -> dict[str, Any]:
         return types[type(value)](value) if type(value) in types else value
 
     return {name: typed(value) for name, value in attributes.items()}
+
+
+_call_p = Primitive("call_target")
+_call_p.multiple_results = True
+_call_p.def_abstract_eval(_call_results)
+batching.fancy_primitive_batchers[_call_p] = _add_shard_axis
+mlir.register_lowering(_call_p, _lower_call, cacheable=False)

@@ -25,9 +25,9 @@ from jax.interpreters import ad, partial_eval
 
 from jaxkern._core.core_axes import Weights
 from jaxkern._core.custom_call import CustomCall
-from jaxkern._core.kernel import Kernel
 from jaxkern._core.manifest import Target
-from jaxkern._core.primitive import Formula, Operation, Results
+from jaxkern._core.primitive import Formula, KernelPrimitive, Results
+from jaxkern._core.single_call import SingleCallPrimitive
 
 Mask = tuple[bool, ...]
 
@@ -41,8 +41,8 @@ def nonlinear(
     plan: Callable[..., CustomCall],
     weights: Collection[int],
     **source: Any,
-) -> Kernel:
-    """Defines the three primitives, and returns the primal. The keywords are `Kernel`'s.
+) -> SingleCallPrimitive:
+    """Defines the three primitives, and returns the primal. They take the other keywords.
 
     Args:
         targets: The kernel of each, or None where the formula serves.
@@ -78,10 +78,10 @@ def nonlinear(
         numbered = enumerate(compress(range(len(live)), live), start)
         return [position for position, index in numbered if index in weights]
 
-    def define(target: Target | None, suffix: str, **rules: Any) -> Kernel:
+    def define(target: Target | None, suffix: str, **rules: Any) -> SingleCallPrimitive:
         if target is None:
-            return Kernel(name + suffix, version=None, **rules, **source)
-        return Kernel(target.name, version=target.version, **rules, **source)
+            return SingleCallPrimitive(name + suffix, version=None, **rules, **source)
+        return SingleCallPrimitive(target.name, version=target.version, **rules, **source)
 
     primal = define(
         targets[0],
@@ -143,7 +143,7 @@ def jvp_through(
     return jax.jvp(restricted, list(compress(primals, live)), present)
 
 
-def drop_unused_saves(operation: Operation, parameter: str) -> None:
+def drop_unused_saves(primitive: KernelPrimitive, parameter: str) -> None:
     """Its results after the first are there only if that parameter's field `save` is set."""
 
     def rule(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
@@ -153,7 +153,7 @@ def drop_unused_saves(operation: Operation, parameter: str) -> None:
             equation = equation.replace(outvars=equation.outvars[:1], params=params)
         return [any(used)] * len(equation.invars), equation if any(used) else None
 
-    partial_eval.dce_rules[operation] = rule
+    partial_eval.dce_rules[primitive] = rule
 
 
 def _merge(mask: Mask, chosen: Iterable[Any], others: Iterable[Any]) -> list[Any]:
@@ -179,8 +179,8 @@ def _jvp_in(
 
 
 def _primal_jvp(
-    primal: Kernel,
-    tangent: Kernel,
+    primal: SingleCallPrimitive,
+    tangent: SingleCallPrimitive,
     primals: Sequence[Array],
     tangents: Sequence[Any],
     **params: Any,
@@ -194,7 +194,7 @@ def _primal_jvp(
 
 
 def _second_order_jvp(
-    kernel: Kernel,
+    kernel: SingleCallPrimitive,
     takes_tangents: bool,
     operands: Sequence[Array],
     tangents: Sequence[Any],
@@ -220,7 +220,11 @@ def _second_order_jvp(
 
 
 def _transpose_tangent(
-    cotangent: Kernel, cotangents: Sequence[Any], *operands: Any, live: Mask, **params: Any
+    cotangent: SingleCallPrimitive,
+    cotangents: Sequence[Any],
+    *operands: Any,
+    live: Mask,
+    **params: Any,
 ) -> list[Any]:
     nothing = [None] * len(operands)
     if not nonzero(cotangents)[1]:
@@ -232,7 +236,11 @@ def _transpose_tangent(
 
 
 def _transpose_cotangent(
-    tangent: Kernel, cotangents: Sequence[Any], *operands: Any, live: Mask, **params: Any
+    tangent: SingleCallPrimitive,
+    cotangents: Sequence[Any],
+    *operands: Any,
+    live: Mask,
+    **params: Any,
 ) -> list[Any]:
     primals = operands[: len(live)]
     mask, present = nonzero(cotangents)

@@ -16,21 +16,22 @@ def _mesh(ctx: Any) -> Any:
     return mesh_of([*ctx.avals_in, *ctx.avals_out])
 
 
-def _tells_shardings(mesh: Any) -> bool:
+def tells_shardings(ctx: Any) -> bool:
+    """Whether the types say how the operands are sharded, as only an Explicit mesh's do."""
+    mesh = _mesh(ctx)
     return bool(mesh.explicit_axes) and all(mesh.shape[name] == 1 for name in mesh.auto_axes)
 
 
 def explicit_mesh(ctx: Any) -> Any:
-    """The equation's mesh. Only an Explicit one tells how the operands are sharded."""
-    if not _tells_shardings(mesh := _mesh(ctx)):
+    if not tells_shardings(ctx):
         raise Uncovered("for this call on an Auto mesh; use an Explicit mesh or shard_map")
-    return mesh
+    return _mesh(ctx)
 
 
 def may_be_sharded(ctx: Any, core: Core, weights: Weights) -> bool:
     """Whether an operand of a partitioned equation may be sharded along a core axis."""
     return any(
-        aval.shape[axis] != 1 and (spec_of(aval)[axis] or not _tells_shardings(_mesh(ctx)))
+        aval.shape[axis] != 1 and (spec_of(aval)[axis] or not tells_shardings(ctx))
         for aval in without(ctx.avals_in, weights.operands)
         for axis in core.axes(aval.ndim)
     )
@@ -87,12 +88,13 @@ def lower_broadcasting(
         tuple(name for name in jax.tree.leaves(joint) if name not in jax.tree.leaves(output))
         for output in outputs
     ]
-    # A weight's gradient is summed in its own dtype, as plain JAX sums it.
+    # A weight's gradient is summed in the dtype that `f` gives it.
     broadcast = without(list(zip(sums, ctx.avals_out, strict=True)), weights.sums)
     if any(axes and aval.dtype != "float32" for axes, aval in broadcast):
         raise Uncovered("for a sum across shards that is not in float32")
 
     def summed(*shards: Array) -> list[Array]:
-        return [lax.psum(y, axes) if axes else y for y, axes in zip(f(*shards), sums, strict=True)]
+        parts = zip(f(*shards), sums, ctx.avals_out, strict=True)
+        return [(lax.psum(y, axes) if axes else y).astype(aval.dtype) for y, axes, aval in parts]
 
     return lower_per_shard(ctx, summed, operands, inputs, outputs)

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-ABI_VERSION = 3  # ffi_src/include/jaxkern/abi.h says what it covers
+ABI_VERSION = 4  # ffi_src/include/jaxkern/abi.h says what it covers
 
 
 @dataclass(frozen=True)

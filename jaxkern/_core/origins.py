@@ -6,19 +6,19 @@ from typing import Any
 from jax.extend.mlir import ir
 
 
-def _is_result_of(value: Any, operation: str) -> bool:
+def is_result_of(value: Any, operation: str) -> bool:
     return isinstance(value, ir.OpResult) and value.owner.operation.name == f"stablehlo.{operation}"
 
 
 def before_reshapes(value: Any) -> Any:
-    while _is_result_of(value, "reshape"):
+    while is_result_of(value, "reshape"):
         value = value.owner.operands[0]
     return value
 
 
 def before_repeating(value: Any) -> tuple[Any, tuple[int, ...]] | None:
     """If `value` repeats an array along leading axes: that array, and its shape with those as 1."""
-    if not _is_result_of(value, "broadcast_in_dim"):
+    if not is_result_of(value, "broadcast_in_dim"):
         return None
     source, full = value.owner.operands[0], value.type.shape
     axes = list(value.owner.attributes["broadcast_dimensions"])
@@ -31,7 +31,7 @@ def before_repeating(value: Any) -> tuple[Any, tuple[int, ...]] | None:
 
 def before_swapping(value: Any) -> Any | None:
     """If `value` is `x.mT`, then `x`."""
-    if not _is_result_of(value, "transpose"):
+    if not is_result_of(value, "transpose"):
         return None
     *leading, rows, columns = order = list(value.owner.attributes["permutation"])
     return value.owner.operands[0] if [*leading, columns, rows] == sorted(order) else None

@@ -1,5 +1,9 @@
-"""Shows a custom call to XLA's partitioner in a form that it can split."""
+"""Shows a custom call to XLA's partitioner in a form that it can split.
 
+There are two: `LastAxisWhole` for a call with no weights, and the shard axis of `auto_mesh`.
+"""
+
+import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -11,14 +15,18 @@ from jax.extend.mlir.dialects import sdy, stablehlo
 from jax.interpreters import mlir
 
 
-def is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
-    """Whether XLA will split this equation over devices, rather than see one device's share."""
+def count_partitions(ctx: mlir.LoweringRuleContext) -> int:
+    """The devices that XLA may split this equation over."""
     context: Any = ctx.module_context.axis_context
     if hasattr(context, "manual_axes"):
-        return any(
-            n > 1 for name, n in context.mesh.shape.items() if name not in context.manual_axes
-        )
-    return context.num_devices > 1
+        sizes = context.mesh.shape
+        return math.prod(sizes[name] for name in sizes if name not in context.manual_axes)
+    return context.num_devices
+
+
+def is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
+    """If not, the equation sees one device's share."""
+    return count_partitions(ctx) > 1
 
 
 def unsharded_along(value: Any, axes: Collection[int]) -> ir.Value:
@@ -62,31 +70,28 @@ def reshape(value: Any, shape: Sequence[int]) -> ir.Value:
 
 
 def partitioning_attributes(
-    inputs: Sequence[ShapedArray], outputs: Sequence[ShapedArray]
+    inputs: Sequence[ShapedArray], outputs: Sequence[ShapedArray], count: int
 ) -> dict[str, ir.Attribute]:
-    """Lets the partitioner split all arrays alike along every axis but the last."""
-    leading = inputs[0].shape[:-1]
-    if not leading:
+    """Lets the partitioner split all arrays alike along their first `count` axes, and no others."""
+    if not (leading := inputs[0].shape[:count]):
         return {}
-    lasts = sorted({aval.shape[-1] for aval in (*inputs, *outputs)})
+    # Whole axes share a factor if they have the same place and size.
+    rest = sorted({pair for aval in (*inputs, *outputs) for pair in enumerate(aval.shape[count:])})
     # Shardy's factors are named i to z, then z_1, z_2, ...
-    factors = [
-        chr(ord("i") + n) if n < 18 else f"z_{n - 17}" for n in range(len(leading) + len(lasts))
-    ]
-    shared, whole = factors[: len(leading)], factors[len(leading) :]
+    factors = [chr(ord("i") + n) if n < 18 else f"z_{n - 17}" for n in range(count + len(rest))]
+    shared, whole = factors[:count], dict(zip(rest, factors[count:], strict=True))
 
     def describe(avals: Sequence[ShapedArray]) -> str:
-        axes = ([*shared, whole[lasts.index(aval.shape[-1])]] for aval in avals)
+        axes = ([*shared, *(whole[pair] for pair in enumerate(a.shape[count:]))] for a in avals)
         return ", ".join(f"[{', '.join(names)}]" for names in axes)
 
-    sizes = ", ".join(f"{f}={size}" for f, size in zip(factors, (*leading, *lasts), strict=True))
-    rule = (
-        f"({describe(inputs)})->({describe(outputs)}) {{{sizes}}} "
-        f"need_replication={{{', '.join(whole)}}}, custom"
-    )
+    pairs = zip(factors, (*leading, *(size for _, size in rest)), strict=True)
+    sizes = ", ".join(f"{factor}={size}" for factor, size in pairs)
+    replicated = f" need_replication={{{', '.join(whole.values())}}}" * bool(whole)
+    rule = f"({describe(inputs)})->({describe(outputs)}) {{{sizes}}}{replicated}, custom"
     return {
         "mhlo.frontend_attributes": ir.DictAttr.get(
-            {"num_batch_dims": ir.StringAttr.get(str(len(leading)))}
+            {"num_batch_dims": ir.StringAttr.get(str(count))}
         ),
         "sdy.sharding_rule": ir.Attribute.parse(f"#sdy.op_sharding_rule<{rule}>"),
     }

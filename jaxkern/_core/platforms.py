@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array, lax
@@ -12,6 +12,25 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
 Rule = Callable[[str, mlir.LoweringRuleContext], Sequence[ir.Value]]
+
+H100_MULTIPROCESSORS = 132  # assumed in an export, where there is no GPU to ask
+
+
+class Hardware(NamedTuple):
+    """What the choice of a kernel, and of its layout, may depend on.
+
+    Attributes:
+        is_hopper: Whether the kernels for Hopper's tensor cores can run.
+    """
+
+    platform: str
+    is_hopper: bool
+    multiprocessors: int
+
+    @classmethod
+    def of(cls, platform: str, gpus: Sequence[Any], is_hopper: bool) -> "Hardware":
+        count = min((gpu.core_count for gpu in gpus), default=H100_MULTIPROCESSORS)
+        return cls(platform, is_hopper, count)
 
 
 def lower_per_platform(ctx: mlir.LoweringRuleContext, rule: Rule) -> Sequence[ir.Value]:

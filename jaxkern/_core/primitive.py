@@ -1,9 +1,9 @@
-"""The primitive factory: eager calls, `vmap`, `shard_map`, and the choice of kernel or formula."""
+"""The base of all our primitives: eager calls, `vmap`, and the choice of kernel or formula."""
 
 import warnings
 from collections.abc import Callable, Collection, Sequence
 from functools import cache, partial
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,17 +16,22 @@ from jaxkern._core.arguments import check_implementation
 from jaxkern._core.custom_call import Uncovered
 from jaxkern._core.library import JAXKERN, Library
 from jaxkern._core.manifest import Target
-from jaxkern._core.platforms import is_offloaded, local_gpus, lower_per_platform
+from jaxkern._core.partitioning import is_partitioned
+from jaxkern._core.platforms import Hardware, is_offloaded, local_gpus, lower_per_platform
 
 Implementation = Literal["ffi", "xla"] | None
 Formula = Callable[..., Sequence[Array]]
 Results = Callable[..., Sequence[ShapedArray]]
+Context = mlir.LoweringRuleContext
 
 EVERYWHERE, CUDA_ALONE = ("cpu", "cuda"), ("cuda",)
 
 
-class Operation(Primitive):
+class KernelPrimitive(Primitive):
     """A primitive that lowers to the native kernel of the same name, or else to `formula`.
+
+    `lower` decides between the two for every op. A subclass says when its kernel `pays`, and how to
+    call it on one device and on a mesh.
 
     Args:
         formula: Takes the operands and, by keyword, the parameters. Returns the results as a list.
@@ -50,12 +55,13 @@ class Operation(Primitive):
         super().__init__(name)
         self.formula, self.has_kernel = formula, version is not None
         self.target, self.library, self.platforms = Target(name, version or 0), library, platforms
+        self.target_name = self.target.full_name(library.name)
         self.def_impl(partial(xla.apply_primitive, self))
         self.def_abstract_eval(lambda *avals, implementation, **params: results(*avals, **params))
         batching.fancy_primitive_batchers[self] = self._batch
         ad.primitive_transposes[self] = self.transpose_formula
         # A cached rule would not see where the operands come from, such as a donated argument.
-        mlir.register_lowering(self, self._lower, cacheable=False)
+        mlir.register_lowering(self, self._lower_per_platform, cacheable=False)
 
     def __call__(
         self,
@@ -97,11 +103,58 @@ class Operation(Primitive):
         mapped = [(index, dim) for index, dim in enumerate(dims) if dim is not None]
         return lax.map(one, {n: jnp.moveaxis(operands[n], dim, 0) for n, dim in mapped})
 
-    def lower(
-        self, platform: str, ctx: mlir.LoweringRuleContext, operands: Sequence[Any], **params: Any
-    ) -> Any:
-        """Emits the kernel, or raises `Uncovered` before it has emitted anything."""
+    def pays(self, hardware: Hardware, /, *avals: ShapedArray, **params: Any) -> bool:
+        """Whether `implementation=None` should take the kernel."""
+        return True
+
+    def rival(self, hardware: Hardware, /, *avals: ShapedArray, **params: Any) -> Formula:
+        """What runs where the kernel does not pay. It must be as exact."""
+        return self.formula
+
+    def call(self, hardware: Hardware, /, *operands: Array, **params: Any) -> Sequence[Array]:
+        """The kernel on one device's arrays, with any rearranging that it needs."""
         raise NotImplementedError
+
+    def lower_local(
+        self, hardware: Hardware, ctx: Context, operands: Sequence[Any], /, **params: Any
+    ) -> Any:
+        """Emits `call`. Override it to look at where the operands come from."""
+        return lower_function(ctx, partial(self.call, hardware, **params), operands)
+
+    def lower_sharded(
+        self, hardware: Hardware, ctx: Context, operands: Sequence[Any], /, **params: Any
+    ) -> Any:
+        """Emits the kernel in a program that XLA will split over devices. Here `params` include
+        `implementation`."""
+        raise NotImplementedError
+
+    def lower(
+        self,
+        platform: str,
+        ctx: Context,
+        operands: Sequence[Any],
+        /,
+        *,
+        implementation: Implementation,
+        **params: Any,
+    ) -> Any:
+        """Any step may raise `Uncovered`, as long as it has emitted nothing."""
+        formula, avals = self.formula, cast(Sequence[ShapedArray], ctx.avals_in)
+        try:
+            if self.has_kernel:
+                hardware = self._find_hardware(platform, ctx, warn=implementation is None)
+                if implementation is None and not self.pays(hardware, *avals, **params):
+                    formula = self.rival(hardware, *avals, **params)
+                elif is_partitioned(ctx):
+                    return self.lower_sharded(
+                        hardware, ctx, operands, implementation=implementation, **params
+                    )
+                else:
+                    return self.lower_local(hardware, ctx, operands, **params)
+        except Uncovered as why:
+            if implementation == "ffi":
+                raise self._no_kernel(str(why)) from None
+        return lower_function(ctx, partial(formula, **params), operands)
 
     def transpose_formula(
         self,
@@ -129,36 +182,20 @@ class Operation(Primitive):
         )
         return results, [0 if mapped else None] * len(results)
 
-    def _lower(self, ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
-        return lower_per_platform(ctx, partial(self._lower_for, operands=operands, **params))
+    def _lower_per_platform(self, ctx: Context, /, *operands: Any, **params: Any) -> Any:
+        return lower_per_platform(ctx, lambda name, ctx: self.lower(name, ctx, operands, **params))
 
-    def _lower_for(
-        self,
-        platform: str,
-        ctx: mlir.LoweringRuleContext,
-        *,
-        operands: Sequence[Any],
-        implementation: Implementation,
-        **params: Any,
-    ) -> Any:
-        try:
-            if self.has_kernel:
-                self._check_available(platform, ctx, warn=implementation is None)
-                return self.lower(platform, ctx, operands, implementation=implementation, **params)
-        except Uncovered as why:
-            if implementation == "ffi":
-                raise self._no_kernel(str(why)) from None
-        return mlir.lower_fun(self.formula, multiple_results=True)(ctx, *operands, **params)
-
-    def _check_available(self, platform: str, ctx: mlir.LoweringRuleContext, *, warn: bool) -> None:
+    def _find_hardware(self, platform: str, ctx: Context, *, warn: bool) -> Hardware:
+        """Raises `Uncovered` unless the library has the kernel for it."""
         if platform not in self.library.binaries:
             raise Uncovered("for this platform, only for CPU and CUDA")
         if platform != "cpu" and is_offloaded(ctx):
             raise Uncovered("for the part of a GPU's program that is offloaded to the host")
         binary = self.library.binaries[platform]
-        obstacle = binary.obstacle(local_gpus(ctx) if platform == "cuda" else [])
+        gpus = local_gpus(ctx) if platform == "cuda" else []
+        obstacle = binary.obstacle(gpus)
         if not obstacle and self.target in binary.targets:
-            return
+            return Hardware.of(platform, gpus, binary.runs_sm90(gpus))
         if platform not in self.platforms:
             raise Uncovered(f"for {platform}, where it is left to XLA")
         obstacle = obstacle or binary.lack(self.target)
@@ -171,6 +208,11 @@ class Operation(Primitive):
             f"{self.library.name} has no {self.name} kernel {why}. "
             "implementation=None runs plain JAX instead."
         )
+
+
+def lower_function(ctx: Context, f: Formula, operands: Sequence[Any]) -> Any:
+    """Emits a JAX function in the equation's place."""
+    return mlir.lower_fun(f, multiple_results=True)(ctx, *operands)
 
 
 @cache

@@ -9,7 +9,7 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from jaxkern._core.custom_call import Uncovered
-from jaxkern._core.kernel import Kernel
+from jaxkern._core.single_call import SingleCallPrimitive
 
 
 def by_halves(f: Callable[..., Any], arrays: Sequence[Any]) -> Iterator[tuple[str, Any, Any]]:
@@ -18,19 +18,19 @@ def by_halves(f: Callable[..., Any], arrays: Sequence[Any]) -> Iterator[tuple[st
     with jax.disable_jit():  # which inlines nested programs
         program = jax.make_jaxpr(f)(*arrays)
     for index, equation in enumerate(program.jaxpr.eqns):
-        if isinstance(kernel := equation.primitive, Kernel) and kernel.has_kernel:
+        if isinstance(kernel := equation.primitive, SingleCallPrimitive) and kernel.has_kernel:
             before = program.jaxpr.replace(eqns=program.jaxpr.eqns[:index], outvars=equation.invars)
             operands = jax.jit(jaxpr_as_fun(ClosedJaxpr(before, program.consts)))(*arrays)
             yield from _split_each_axis(kernel, operands, equation.params)
 
 
 def _split_each_axis(
-    kernel: Kernel, operands: Sequence[Array], params: dict[str, Any]
+    kernel: SingleCallPrimitive, operands: Sequence[Array], params: dict[str, Any]
 ) -> Iterator[tuple[str, Any, Any]]:
     avals = list(map(jax.typeof, operands))
     options = {name: value for name, value in params.items() if name != "implementation"}
     try:
-        core = kernel.plan(*avals, **options).core(avals[0])
+        core = kernel.core(*avals, **options)
     except Uncovered:
         return
     weights, whole = kernel.weights(**params), kernel.bind(*operands, **params)

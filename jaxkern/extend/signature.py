@@ -10,7 +10,7 @@ import numpy as np
 from jaxkern._core.dispatch import operand
 
 # Those of the call layer and of JAX's lowering.
-_RESERVED = {"implementation", "live", "must_read", "axis_shown_last", "ctx"}
+_RESERVED = {"implementation", "live", "must_read", "axis_shown_last", "has_shard_axis", "ctx"}
 
 
 class Signature:

@@ -16,9 +16,9 @@ from jaxkern._core.custom_call import CustomCall
 from jaxkern._core.derivatives import nonzero
 from jaxkern._core.dispatch import jitted, operand
 from jaxkern._core.dtypes import HALF_FLOATS, unless_kernel_float, unless_movable
-from jaxkern._core.kernel import Kernel, off_cpu
 from jaxkern._core.primitive import Implementation
 from jaxkern._core.sharding import joint_spec, result_type
+from jaxkern._core.single_call import SingleCallPrimitive, off_cpu
 
 
 @jitted(x=operand, y=operand, linear=True)
@@ -105,6 +105,8 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, **_: Any) -> list[Any]
     ]
 
 
-_add = Kernel("add", formula=_formula, results=_results, plan=_plan, pays=_pays, shared=(0, 1))
+_add = SingleCallPrimitive(
+    "add", formula=_formula, results=_results, plan=_plan, pays=_pays, shared=(0, 1)
+)
 ad.primitive_jvps[_add] = _jvp
 ad.primitive_transposes[_add] = _transpose

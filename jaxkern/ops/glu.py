@@ -13,7 +13,7 @@ from jaxkern._core.dtypes import arithmetic_dtype
 from jaxkern._core.library import JAXKERN
 from jaxkern._core.primitive import Implementation
 from jaxkern.extend import Op, Target
-from jaxkern.ops.activations import ACTIVATIONS, check_activation, weak_after
+from jaxkern.ops.activations import Activation, ActivationLike, attributes_of, weak_after
 
 
 @jitted(x=operand, gate=operand)
@@ -21,7 +21,7 @@ def glu(
     x: ArrayLike,
     *,
     gate: ArrayLike | None = None,
-    activation: str = "sigmoid",
+    activation: ActivationLike = "sigmoid",
     axis: int = -1,
     gate_first: bool = False,
     limit: float | None = None,
@@ -35,8 +35,9 @@ def glu(
     Args:
         x: The value and then the gate, as halves along `axis`. With `gate`, the value alone.
         gate: The gate, of `x`'s shape, if it is a separate array.
-        activation: "sigmoid", "gelu_erf", "gelu_tanh", "quick_gelu", "silu", "relu" or
-            "squared_relu".
+        activation: "sigmoid", "gelu_erf", "gelu_tanh", "quick_gelu", "silu", "relu",
+            "squared_relu", "elu", "tanh", "leaky_relu", or `("leaky_relu", slope)` for a slope
+            other than 0.01.
         axis: The axis that holds the two halves.
         gate_first: Whether the gate is the first half, as in fused `gate_up` weights.
         limit: A positive constant, or None for no limit. At the limit the slope is 1, as in torch.
@@ -49,7 +50,7 @@ def glu(
     >>> print(glu(jnp.array([3.0, 4.0, -1.0, 2.0]), activation="relu"))
     [0. 8.]
     """
-    check_activation(activation)
+    checked = Activation.checked(activation)
     gate_first = as_flag("gate_first", gate_first)
     operands = [as_float("x", x)]
     shape = operands[0].shape
@@ -69,14 +70,14 @@ def glu(
     dtype = jnp.result_type(*operands)
     y = _glu(
         *(array.astype(dtype) for array in operands),
-        activation=activation,
+        **attributes_of(checked),
         axis=packed_axis,
         packed=gate is None,
         gate_first=gate_first,
         **Clamp.checked(limit, value_offset).attributes,
         implementation=implementation,
     )
-    return weak_after(activation, y, x, gate)
+    return weak_after([checked], y, x, gate)
 
 
 def geglu(
@@ -165,13 +166,14 @@ def _formula(
     axis: int | None,
     packed: bool,
     gate_first: bool,
+    negative_slope: float | None = None,
     **clamp: float,
 ) -> Array:
     dtype = operands[0].dtype
     halves = jnp.split(operands[0], 2, cast(int, axis)) if packed else operands
     sides = (half.astype(arithmetic_dtype(dtype)) for half in halves[:: -1 if gate_first else 1])
     value, gate = Clamp(**clamp).apply(*sides)
-    return (value * ACTIVATIONS[activation](gate)).astype(dtype)
+    return (value * Activation(activation, negative_slope)(gate)).astype(dtype)
 
 
 _glu = Op(

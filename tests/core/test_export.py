@@ -9,6 +9,7 @@ import pytest
 from jax import export
 
 import jaxkern
+import naive
 from jaxkern._core.library import BINARIES
 from jaxkern.models import bigvgan
 from op_table import BATCH, ROWS, Operand, convolution
@@ -87,9 +88,19 @@ def in_float16(x, kernel, **options):
     return jaxkern.conv1d(x.astype("float16"), kernel.astype("float16"), **options).astype(x.dtype)
 
 
-# For attributes that need larger operands than the table's rows have.
+def ragged(x, kernel, lengths, **options):
+    leaky = {"input_activation": ("leaky_relu", 0.25), "activation": ("leaky_relu", 0.5)}
+    return jaxkern.conv1d(x, kernel, lengths=lengths, padding="VALID", **leaky, **options)
+
+
+# For attributes that the table's rows lack.
+RAGGED = [Operand((2, 7, 1)), Operand((2, 1, 2), shared=True), Operand((2,), high=8)]
 WIDE = [Operand((1, 5, 69)), Operand((2, 69, 88), shared=True)]
-STORED_ROWS = [*ROWS, replace(convolution("conv1d_spare", in_float16, WIDE), tolerance=4e-3)]
+STORED_ROWS = [
+    *ROWS,
+    replace(convolution("conv1d_spare", in_float16, WIDE), tolerance=4e-3),
+    convolution("conv1d_ragged", ragged, RAGGED),
+]
 
 
 def store(platform, version, names):
@@ -123,6 +134,22 @@ def test_a_stored_export_still_runs(every_kernel, path):
         results = exported.call(operands)
     for row in stored_rows:
         row.assert_close(results[row.name], jax.jit(every_pass(row, "xla"))(*operands[row.name]))
+
+
+def test_a_stored_export_for_an_auto_mesh_still_runs():
+    """It is the CUDA program of `value_and_gradients`, with its batch on four devices."""
+    (row,) = [row for row in ROWS if row.name == "conv1d_after_elu"]
+    exported = export.deserialize(bytearray((STORED / "auto_mesh/cuda_v1.bin").read_bytes()))
+    assert "has_shard_axis" in exported.mlir_module()
+    mesh = jax.make_mesh(
+        (4,), ("batch",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")
+    )
+    with naive.kernels(), jax.default_device(jax.devices("cpu")[0]):
+        results = replace(exported, platforms=("cpu",)).call(
+            *shard(row, stored_arrays(row), mesh)[0]
+        )
+        formula = value_and_gradients(partial(row.function, implementation="xla"), row)
+        assert_close(results, formula(*stored_arrays(row)))
 
 
 @pytest.mark.parametrize("platform", ["cpu", pytest.param("cuda", marks=needs_cuda_build)])

@@ -165,7 +165,11 @@ def test_a_buffer_of_another_shape(call, reshape):
 
 def test_an_attribute_that_is_missing_or_of_another_type(call):
     later = {"residual", "limit", "value_offset"}  # which stored exports lack
-    later |= {"has_lengths"} if "conv1d" in call.kernel else set()
+    later |= (
+        {"has_lengths", "has_input_lengths", "input_activation", "addends", "scale"}
+        if "conv1d" in call.kernel
+        else set()
+    )
     unread = set() if call.attributes.get("packed", True) else {"gate_first"}
     for name in call.attributes.keys() - unread:
         other = np.int64(1) if isinstance(call.attributes[name], np.float32) else np.float32(0.5)

@@ -133,7 +133,7 @@ def kernels_pay():
         for owner, rule in [
             (products, "kernel_pays"),
             (Binary, "runs_sm90"),
-            *((kernel, "pays") for kernel in (_add, stack_p, unstack_p, gather_p, scatter_add_p)),
+            *((kernel, "_pays") for kernel in (_add, stack_p, unstack_p, gather_p, scatter_add_p)),
         ]:
             stack.enter_context(mock.patch.object(owner, rule, lambda *_, **__: True))
         with FAVOURED(True):

@@ -26,7 +26,7 @@ def arrays(rng):
 def test_a_right_op_passes_with_its_kernels(arrays):
     calls = check_op(scale_op(), arrays)
     without = {name for name, targets in calls.items() if "samples_scale_v2" not in targets}
-    assert without == {"eager", "independent axes", "Auto mesh"}
+    assert without == {"eager", "independent axes"}
 
 
 def test_arrays_from_the_most_usual_seed():

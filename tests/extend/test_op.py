@@ -101,7 +101,7 @@ def test_a_weight_s_gradient_is_summed_across_shards(rng, kind):
         arrays = jax.device_put(arrays, (jax.P("x"), jax.P()))
         compiled = build(transform, None).lower(*arrays).compile()
         assert_close(compiled(*arrays), expected)
-    assert kernels_in(compiled) == (set() if kind == "auto" else {"scale", "scale_cotangent"})
+    assert kernels_in(compiled) == {"scale", "scale_cotangent"}
     assert "all-gather" not in compiled.as_text()
 
 

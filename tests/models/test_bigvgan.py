@@ -438,3 +438,40 @@ def test_a_misspelt_implementation_is_refused_where_no_activation_runs_alone(rng
     fusing = jax.default_matmul_precision("default")
     with fusing, pytest.raises(ValueError, match="implementation must be one of"):
         jax.eval_shape(partial(generator, implementation="XLA"), mel)
+
+
+def test_float32_weights_compute_in_bfloat16_and_take_small_steps(rng):
+    optax = pytest.importorskip("optax")
+    generator, mel = random_generator(rng, SMALL), normal(rng, (2, 16, 8))
+    rounded = bigvgan.Generator(
+        SMALL,
+        {n: p if ".act." in n else p.astype(jnp.bfloat16) for n, p in generator.params.items()},
+    )
+    optimizer = optax.adamw(1e-5)
+
+    @jax.jit
+    def step(generator):
+        wave, pull = jax.vjp(lambda g: g(mel, dtype=jnp.bfloat16), generator)
+        (gradients,) = pull(wave)
+        updates, _ = optimizer.update(gradients, optimizer.init(generator), generator)
+        return wave, gradients, optax.apply_updates(generator, updates)
+
+    def share_moved(after, before):
+        return np.mean(
+            np.concatenate([np.ravel(after.params[n] != p) for n, p in before.params.items()])
+        )
+
+    (wave, gradients, moved), (expected, rounded_gradients, stuck) = step(generator), step(rounded)
+    assert wave.dtype == jnp.bfloat16 and {p.dtype.name for p in gradients.params.values()} == {
+        "float32"
+    }
+    assert_close((wave, gradients), (expected, rounded_gradients), 2**-7)
+    assert share_moved(moved, generator) > 0.99 and share_moved(stuck, rounded) < 0.2
+
+
+def test_ffi_raises_where_the_activations_have_no_kernel(rng, x64):
+    generator, mel = random_generator(rng, SMALL), normal(rng, (1, 4, 8))
+    with pytest.raises(NotImplementedError, match="anti_alias_snake kernel for float64"):
+        generator(mel, dtype=jnp.float64, implementation="ffi")
+    with pytest.raises(TypeError, match="dtype must be a floating-point type"):
+        generator(mel, dtype=jnp.int32)

@@ -14,12 +14,22 @@ import pytest
 
 import torch_reference as reference
 from jaxkern import conv1d, conv_transpose1d, snake_conv1d
-from support import PLATFORM, TF32, assert_close, kernels_in, normal
+from support import (
+    FUSES,
+    PLATFORM,
+    TF32,
+    assert_close,
+    count_calls,
+    kernels_in,
+    normal,
+    passes_over_signals,
+)
 
 pytestmark = [pytest.mark.weights, pytest.mark.xdist_group("weights")]
 torch = reference.torch
 
 VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+LEAKY = ("leaky_relu", 0.1)
 PHONEMES = "^h_ə_l_o_ʊ_$"
 KOKORO_HELLO = np.int64([[0, 50, 83, 54, 156, 57, 135, 0]])
 CHIRP = np.sin(np.linspace(0, 70, 4000) ** 2, dtype=np.float32) / 2
@@ -48,29 +58,27 @@ def record_piper():
 
 
 def piper(x, weights, **options):
-    def conv(x, name, **more):
+    def conv(x, name, before=LEAKY, **more):
         kernel, bias = weights[f"{name}.weight"].T, weights.get(f"{name}.bias")
-        return conv1d(x, kernel, bias=bias, **more, **options)
+        return conv1d(x, kernel, input_activation=before, bias=bias, **more, **options)
 
-    def block(x, index, dilations):
-        for layer, dilation in enumerate(dilations):
-            x = conv(leaky(x), f"resblocks.{index}.convs.{layer}", dilation=dilation, residual=x)
-        return x
+    def block(x, index, dilations, *others):
+        x = conv(x, f"resblocks.{index}.convs.0", dilation=dilations[0], residual=x)
+        mean = {"residual": (x, *others), "scale": 1 / (1 + len(others))}
+        return conv(x, f"resblocks.{index}.convs.1", dilation=dilations[1], **mean)
 
-    leaky = partial(jax.nn.leaky_relu, negative_slope=0.1)
-    x = conv(x, "conv_pre")
+    x = conv(x, "conv_pre", before=None)
     for stage, rate in enumerate([8, 8, 4]):
-        kernel, bias = weights[f"ups.{stage}.weight"], weights[f"ups.{stage}.bias"]
-        x = conv_transpose1d(
-            leaky(x),
-            kernel.transpose(2, 0, 1),
-            stride=rate,
-            bias=bias,
-            padding=rate // 2,
-            **options,
+        kernel, bias = (
+            weights[f"ups.{stage}.weight"].transpose(2, 0, 1),
+            weights[f"ups.{stage}.bias"],
         )
-        x = sum(block(x, 3 * stage + n, d) for n, d in enumerate([(1, 2), (2, 6), (3, 12)])) / 3
-    return jnp.tanh(conv(jax.nn.leaky_relu(x), "conv_post"))
+        x = conv_transpose1d(
+            x, kernel, stride=rate, input_activation=LEAKY, bias=bias, padding=rate // 2, **options
+        )
+        first = 3 * stage
+        x = block(x, first + 2, (3, 12), block(x, first, (1, 2)), block(x, first + 1, (2, 6)))
+    return conv(x, "conv_post", before="leaky_relu", activation="tanh")
 
 
 def record_torch(module, x):
@@ -184,3 +192,15 @@ def test_the_result(every_kernel, recording, model, implementation):
     kernel = "snake_conv1d" if model is kokoro else "conv1d"
     assert kernels_in(compiled) == ({kernel} if is_kernel else set())
     assert_close(compiled(x, recording), y, TF32 if is_kernel and PLATFORM == "cuda" else 2e-5)
+
+
+@pytest.mark.skipif(not FUSES, reason="needs the Hopper kernels")
+@pytest.mark.default_flags
+@pytest.mark.parametrize("model", [piper], ids=["piper"])
+def test_xla_makes_no_pass_between_the_kernels(every_kernel, recording, model):
+    """With so many frames, every signal is larger than any weight."""
+    x = jax.ShapeDtypeStruct((1, 8192, recording.pop("x").shape[1]), jnp.float32)
+    compiled = jax.jit(partial(model, implementation="ffi")).lower(x, recording).compile()
+    assert count_calls(compiled) == {"conv1d": 23}
+    # A CPU copies the wave, after the last kernel.
+    assert not [line for line in passes_over_signals(compiled, x.size) if "ROOT" not in line]

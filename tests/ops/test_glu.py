@@ -198,7 +198,8 @@ def test_derivatives_are_finite_wherever_the_value_is(implementation, activation
         value = jnp.full_like(gate, 2)
         return glu(value, gate=gate, activation=activation, implementation=implementation)
 
-    slope = (gate > 0) * (4 * gate.clip(0) if is_squared else 2.0 * (activation != "sigmoid"))
+    below, above = reference.FAR_SLOPES.get(activation, (0, 1))
+    slope = jnp.where(gate > 0, 4 * gate if is_squared else 2 * above, 2 * below).astype(dtype)
     _, tangent, (gradient,) = derivatives(f, [gate], [jnp.ones_like(gate)], jnp.ones_like(gate))
     np.testing.assert_array_equal([tangent, gradient], [slope, slope])
     curvature = jax.grad(lambda gate: jax.grad(lambda g: f(g).sum())(gate).sum())(gate)

@@ -26,6 +26,7 @@ def test_it_keeps_its_kernels_under_every_transform():
     calls = check_op(rms_norm, arrays((4, 35, 301)), {"epsilon": 0.1})
     assert calls["vmap"] == {"rms_norm_forward_v1"}
     assert calls["grad"] == calls["shard_map"] == calls["Explicit mesh"] == BOTH
+    assert calls["Auto mesh"] == BOTH
 
 
 @pytest.mark.parametrize("dtypes", [("bfloat16", "bfloat16"), ("float16", "float32")], ids=str)

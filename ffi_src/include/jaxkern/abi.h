@@ -11,6 +11,6 @@ namespace jaxkern {
 // A library holds its own copy of all that these headers declare. So this changes only with the
 // manifest's layout, or with the order of a call's buffers and the attributes that Python adds.
 // jaxkern/_core/manifest.py has the same number, and refuses a library with another.
-inline constexpr int kAbiVersion = 3;
+inline constexpr int kAbiVersion = 4;
 
 }  // namespace jaxkern

@@ -1,4 +1,4 @@
-// The activations of the gated units and of the matrix products' epilogues, with their derivatives.
+// The activations of the gated units, the products and the convolutions, with their derivatives.
 // A new one is a functor and its name here, and an entry in ops/activations.py.
 #pragma once
 
@@ -100,15 +100,66 @@ struct SquaredRelu {
   }
 };
 
-enum class Activation {
-  kNone,
-  kSigmoid,
-  kGeluErf,
-  kGeluTanh,
-  kSilu,
-  kRelu,
-  kSquaredRelu,
-  kQuickGelu
+// As in jax.nn, the slope at zero is 1.
+struct LeakyRelu {
+  float negative_slope = 0.01f;
+
+  JAXKERN_INLINE Activated operator()(float x) const {
+    return {x < 0 ? negative_slope * x : x, x < 0 ? negative_slope : 1};
+  }
+};
+
+// e^x - 1 and e^x, for x <= 0. Near zero the difference would cancel, so there it is a series.
+JAXKERN_INLINE Activated exp_minus_one(float x) {
+  const float power = fast_exp2(kLog2E * x);
+  const float series =
+      (((x * (1.0f / 720) + 1.0f / 120) * x + 1.0f / 24) * x + 1.0f / 6) * x + 0.5f;
+  return {x > -0.25f ? series * x * x + x : power - 1, power};
+}
+
+struct Elu {
+  JAXKERN_INLINE Activated operator()(float x) const {
+    const auto [value, slope] = exp_minus_one(x);
+    return {x > 0 ? x : value, x > 0 ? 1 : slope};
+  }
+};
+
+// For x >= 0 it is (1 - e) / (1 + e), where e = exp(-2x).
+struct Tanh {
+  JAXKERN_INLINE Activated operator()(float x) const {
+    const auto [e_minus_one, e] = exp_minus_one(-2 * fabsf(x));
+    const float inverse = fast_reciprocal(1 + e);
+    return {copysignf(e_minus_one * inverse, x), 4 * e * inverse * inverse};
+  }
+};
+
+// Which of the functors to apply. It converts to its kind, and so is false if there is none.
+struct Activation {
+  enum Kind {
+    kNone,
+    kSigmoid,
+    kGeluErf,
+    kGeluTanh,
+    kSilu,
+    kRelu,
+    kSquaredRelu,
+    kQuickGelu,
+    kLeakyRelu,
+    kElu,
+    kTanh
+  };
+
+  Kind kind;
+  float negative_slope;  // of kLeakyRelu
+
+  JAXKERN_INLINE constexpr Activation(Kind kind = kNone,
+                                      float negative_slope = LeakyRelu{}.negative_slope)
+      : kind(kind), negative_slope(negative_slope) {}
+
+  JAXKERN_INLINE constexpr operator Kind() const { return kind; }
+
+  // If so, a kernel may apply it to a signal's padding too.
+  bool keeps_zero() const { return kind != kSigmoid; }
 };
 
 inline Activation parse_activation(std::string_view name) {
@@ -119,14 +170,17 @@ inline Activation parse_activation(std::string_view name) {
   if (name == "relu") return Activation::kRelu;
   if (name == "squared_relu") return Activation::kSquaredRelu;
   if (name == "quick_gelu") return Activation::kQuickGelu;
+  if (name == "leaky_relu") return Activation::kLeakyRelu;
+  if (name == "elu") return Activation::kElu;
+  if (name == "tanh") return Activation::kTanh;
   reject("unknown activation '", name, "'");
 }
 
 // Calls `f(functor)`, unless there is no activation.
 JAXKERN_CALLS_ANY
 template <class F>
-JAXKERN_INLINE void dispatch_activation(Activation activation, F&& f) {
-  switch (activation) {
+JAXKERN_INLINE void dispatch_activation(const Activation& activation, F&& f) {
+  switch (activation.kind) {
     case Activation::kNone: return;
     case Activation::kSigmoid: return f(Sigmoid{});
     case Activation::kGeluErf: return f(GeluErf{});
@@ -135,7 +189,17 @@ JAXKERN_INLINE void dispatch_activation(Activation activation, F&& f) {
     case Activation::kRelu: return f(Relu{});
     case Activation::kSquaredRelu: return f(SquaredRelu{});
     case Activation::kQuickGelu: return f(QuickGelu{});
+    case Activation::kLeakyRelu: return f(LeakyRelu{activation.negative_slope});
+    case Activation::kElu: return f(Elu{});
+    case Activation::kTanh: return f(Tanh{});
   }
+}
+
+// One value and its slope, for code that is in no hurry. With no activation it is the identity.
+JAXKERN_INLINE Activated activate(const Activation& activation, float x) {
+  Activated result{x, 1};
+  dispatch_activation(activation, [&](auto f) { result = f(x); });
+  return result;
 }
 
 }  // namespace jaxkern

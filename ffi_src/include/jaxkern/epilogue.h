@@ -35,7 +35,7 @@ struct Epilogue {
 
   // Whether `finish` does no more than combine and store y.
   JAXKERN_INLINE bool is_linear() const {
-    return nonlinearity.activation == Activation::kNone && !gated() && y.data && !z[0].data;
+    return !nonlinearity.activation && !gated() && y.data && !z[0].data;
   }
 
   // Finishes a thread's kCount elements of y. `Fragment` has:

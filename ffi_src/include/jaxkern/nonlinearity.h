@@ -6,6 +6,7 @@
 #pragma once
 
 #include <array>
+#include <string>
 
 #include "jaxkern/activations.h"
 
@@ -62,7 +63,10 @@ struct Nonlinearity {
 
 class Call;
 
-// From a call's attributes. Only a product's epilogue may have the activation "none".
+// From the attributes `<prefix>activation`, which may be absent, and `<prefix>negative_slope`.
+Activation take_activation(const Call&, const std::string& prefix = "");
+
+// From a call's attributes. Only an epilogue may have the activation "none".
 Nonlinearity take_nonlinearity(const Call&, bool gated, bool may_be_none = false);
 
 }  // namespace jaxkern

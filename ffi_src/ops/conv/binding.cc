@@ -37,6 +37,11 @@ Convolution take_convolution(const Call& call, const Array& x, int64_t taps, con
   return c;
 }
 
+const int32_t* take_lengths(Call& call, const Convolution& c) {
+  const Array lengths = call.operand("lengths").of(DType::kInt32).shaped({c.batch});
+  return static_cast<const int32_t*>(lengths.data);
+}
+
 // Operands: the bias if `bias`, the residual if `residual`, `addends` more of those, then the
 // lengths if `has_lengths`. Results after y: z if `save`.
 Epilogue take_epilogue(Call& call, const Convolution& c, const Array& y) {
@@ -58,12 +63,7 @@ Epilogue take_epilogue(Call& call, const Convolution& c, const Array& y) {
   require(0 <= addends && addends < Epilogue::kMostResiduals, "addends is ", addends);
   out.residual_count = call.attribute<bool>("residual") + addends;
   for (int r = 0; r < out.residual_count; ++r) out.residuals[r] = like_y(call.operand("residual"));
-  if (call.attribute<bool>("has_lengths", false)) {
-    require(c.x_steps == c.y_steps && c.window.stride == 1 && c.window.upsampling == 1,
-            "lengths need a convolution that keeps the length");
-    const Array lengths = call.operand("lengths").of(DType::kInt32).shaped({c.batch});
-    out.lengths = static_cast<const int32_t*>(lengths.data);
-  }
+  if (call.attribute<bool>("has_lengths", false)) out.lengths = take_lengths(call, c);
   if (call.attribute<bool>("save")) out.z[0] = like_y(call.result("z"));
   return out;
 }
@@ -75,8 +75,25 @@ InputSnake take_snake(Call& call, const Convolution& c) {
   return {parameter("alpha"), parameter("beta"), call.attribute<bool>("log_scale")};
 }
 
-// Operands: x, the weights, the epilogue's, then any Snake's alpha and beta. Each line of the
-// weights ends in `spare` zeros.
+// Operands: any Snake's alpha and beta, then x's lengths if `has_input_lengths`. Without those, a
+// Snake ends at y's.
+Prologue take_prologue(Call& call, const Convolution& c, const Epilogue& out, bool has_snake) {
+  Prologue in{take_activation(call, "input_"), {}, nullptr};
+  require(!(has_snake && in.activation), "x can have only one activation");
+  if (has_snake) in.snake = take_snake(call, c), in.lengths = out.lengths;
+  if (call.attribute<bool>("has_input_lengths", false)) in.lengths = take_lengths(call, c);
+  return in;
+}
+
+// Operands: the primal, if there is a `slope_activation`.
+Slope take_slope(Call& call, const Convolution& c) {
+  const Activation activation = take_activation(call, "slope_");
+  if (!activation) return {};
+  return {activation, to_matrix(call.operand("primal").of(c.dtype), c.batch, c.y_steps, c.outputs)};
+}
+
+// Operands: x and the weights, then those of the epilogue, the prologue and the slope. Each line of
+// the weights ends in `spare` zeros.
 template <bool kHasSnake>
 void bind_conv1d(Call& call) {
   const Array x = call.operand("x"), weights = call.operand("the weights").of(x.dtype);
@@ -85,15 +102,18 @@ void bind_conv1d(Call& call) {
   const bool transposed = call.attribute<bool>("transposed");
   const auto spare = call.attribute<int64_t>("spare", 0);
   require(0 <= spare && spare <= INT32_MAX, "spare is ", spare);
+  const Epilogue out = take_epilogue(call, c, y);
   const ConvArgs args{c,
                       transposed ? to_matrix(weights, c.window.taps, c.outputs, c.inputs + spare)
                                  : to_matrix(weights, c.window.taps, c.inputs, c.outputs + spare),
-                      transposed, take_epilogue(call, c, y),
-                      kHasSnake ? take_snake(call, c) : InputSnake{}};
+                      transposed,
+                      take_prologue(call, c, out, kHasSnake),
+                      take_slope(call, c),
+                      out};
   conv1d(call.ready(), args);
 }
 
-// The same, with packed weights.
+// Operands: x, the packed weights, the epilogue's, then alpha and beta.
 void bind_anti_alias_conv1d(Call& call) {
   const Array x = call.operand("x"), weights = call.operand("the weights").of(x.dtype);
   const Array y = call.result("y");
@@ -109,6 +129,9 @@ void bind_anti_alias_conv1d(Call& call) {
       take_epilogue(call, c, y),
       take_snake(call, c),
       take_filters(call)};
+  require(!args.out.lengths ||
+              (c.x_steps == c.y_steps && c.window.stride == 1 && c.window.upsampling == 1),
+          "lengths need a convolution that keeps the length");
   require(args.filters.can_stream() && args.filters.up.ratio == 2,
           "the filters must have 12 taps at ratio 2");
   conv1d(call.ready(), args);
@@ -119,8 +142,13 @@ void bind_anti_alias_conv1d(Call& call) {
 void bind_weight_gradient(Call& call) {
   const Array x = call.operand("x"), g = call.operand("y's cotangent").of(x.dtype);
   const Array weights = call.result("the weights' gradient");
-  WeightGradientArgs args{
-      take_convolution(call, x, weights.shape.at(-3), g), {}, {}, false, nullptr, {}};
+  WeightGradientArgs args{take_convolution(call, x, weights.shape.at(-3), g),
+                          {},
+                          {},
+                          false,
+                          nullptr,
+                          {},
+                          take_activation(call, "input_")};
   args.y_cotangent = to_matrix(g, args.batch, args.y_steps, args.outputs);
   args.float_result = weights.dtype == DType::kFloat32;
   args.weights = to_matrix(args.float_result ? weights : weights.of(x.dtype), args.window.taps,

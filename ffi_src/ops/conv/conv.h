@@ -30,8 +30,6 @@ struct Convolution {
   Matrix x;
 };
 
-// A Snake that x passes through first. Its result is rounded to x's dtype, and is zeros past the
-// epilogue's lengths.
 struct InputSnake {
   const float *alpha, *beta;  // one for each input, or null for no Snake
   bool log_scale;
@@ -41,11 +39,29 @@ struct InputSnake {
   }
 };
 
+// What x passes through before the products: an activation or a Snake, whose result is rounded to
+// x's dtype. Steps past the lengths then become zeros, and so does the padding.
+struct Prologue {
+  Activation activation;
+  InputSnake snake;
+  const int32_t* lengths;  // null, or the steps of each entry
+
+  JAXKERN_INLINE bool exists() const { return activation || snake.alpha || lengths; }
+};
+
+// The sums are multiplied by the activation's slope at `primal`, rounded to x's dtype, before the
+// epilogue. That makes them the gradient of another layer's input, ahead of its activation.
+struct Slope {
+  Activation activation;
+  Matrix primal;  // like y
+};
+
 struct ConvArgs : Convolution {
   Matrix weights;   // [taps, inputs, outputs]
   bool transposed;  // or [taps, outputs, inputs]
+  Prologue in;
+  Slope slope;
   Epilogue out;
-  InputSnake snake;
 };
 
 // The weights in the order that tensor cores read them: [chunks, columns, width]. A chunk is 16
@@ -66,7 +82,8 @@ struct PackedWeights {
   }
 };
 
-// Its Snake is anti-aliased. It has no stride, upsampling or activation.
+// Its Snake is anti-aliased, and ends at the epilogue's lengths. It has no stride, upsampling or
+// activation.
 struct AntiAliasConvArgs : Convolution {
   PackedWeights weights;
   Epilogue out;
@@ -80,6 +97,7 @@ struct WeightGradientArgs : Convolution {
   bool float_result;  // whether that is float32 rather than `dtype`
   float* bias;        // null, or [upsampling, outputs]: the cotangent's sum over each phase
   Workspace workspace;
+  Activation input_activation;  // as in `Prologue`
 };
 
 // On Hopper's tensor cores if the GPU and the operands allow, and otherwise as below.

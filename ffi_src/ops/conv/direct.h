@@ -13,13 +13,14 @@ JAXKERN_INLINE int64_t source_step(const Convolution& c, int64_t t, int64_t tap)
                                                                             : -1;
 }
 
-// What the convolution multiplies: step u of the signal after any Snake, and a weight.
+// What the convolution multiplies: step u of the signal after the prologue, and a weight.
 template <class T>
 JAXKERN_INLINE float signal_at(const ConvArgs& args, int64_t entry, int64_t u, int64_t input) {
+  const auto& [activation, snake, lengths] = args.in;
+  if (lengths && u >= lengths[entry]) return 0;
   const float x = float(*args.x.at<T>(entry, u, input));
-  if (!args.snake.alpha) return x;
-  if (args.out.lengths && u >= args.out.length_of(entry)) return 0;
-  return float(T(SnakeActivation<Pass::kForward, T, float>{args.snake.coefficients(input)}(x, 0)));
+  if (!snake.alpha) return float(T(activate(activation, x).value));
+  return float(T(SnakeActivation<Pass::kForward, T, float>{snake.coefficients(input)}(x, 0)));
 }
 
 template <class T>
@@ -75,6 +76,14 @@ struct DirectForward {
         }
       }
     }
+    if constexpr (std::is_same_v<Args, ConvArgs>) {
+      JAXKERN_UNROLL
+      for (int j = 0; j < 4; ++j) {
+        if (!args.slope.activation || first + j >= args.outputs) break;
+        const float primal = float(*args.slope.primal.template at<T>(entry, t, first + j));
+        sums[j] *= float(T(activate(args.slope.activation, primal).slope));
+      }
+    }
     FourColumns<T, /*kCombinesAll=*/true>::finish(args.out, entry, t, first, sums, {});
   }
 };
@@ -105,7 +114,9 @@ struct DirectWeightGradient {
     const int64_t tap = row / args.inputs, i = row % args.inputs, k = args.window.stored(tap);
     const float total = sum(o, [&](int64_t entry, int64_t t, float g) {
       const int64_t u = source_step(args, t, tap);
-      return u < 0 ? 0 : g * float(*args.x.at<T>(entry, u, i));
+      if (u < 0) return 0.0f;
+      const float x = float(*args.x.at<T>(entry, u, i));
+      return g * float(T(activate(args.input_activation, x).value));
     });
     if (args.float_result) {
       *args.weights.at<float>(k, i, o) = total;

@@ -15,9 +15,10 @@ struct GatedUnit {
   static constexpr bool kBroadcasts = false;
 
   Nonlinearity nonlinearity;
+  F activation;
 
   JAXKERN_INLINE std::array<float, kOutputs> operator()(std::array<float, kInputs> in) const {
-    const Gated unit = nonlinearity.at(F{}, in[0], in[1]);
+    const Gated unit = nonlinearity.at(activation, in[0], in[1]);
     if constexpr (kPass == Pass::kForward) {
       return {unit.result()};
     } else if constexpr (kPass == Pass::kTangent) {
@@ -31,10 +32,11 @@ struct GatedUnit {
 // Calls `f.template operator()<T>(functor)`.
 template <class Callback>
 void dispatch_gated_unit(DType dtype, Pass pass, Nonlinearity nonlinearity, Callback&& f) {
-  dispatch_activation(nonlinearity.activation, [&]<class F>(F) {
+  dispatch_activation(nonlinearity.activation, [&]<class F>(F activation) {
     dispatch_pass(pass, [&]<Pass kPass>() {
-      dispatch_float(
-          dtype, [&]<class T>() { f.template operator()<T>(GatedUnit<kPass, F>{nonlinearity}); });
+      dispatch_float(dtype, [&]<class T>() {
+        f.template operator()<T>(GatedUnit<kPass, F>{nonlinearity, activation});
+      });
     });
   });
 }

@@ -17,7 +17,9 @@ from jaxkern._core.arguments import as_float, as_integers, check_implementation
 from jaxkern._core.dtypes import arithmetic_dtype
 from jaxkern._core.primitive import Implementation
 from jaxkern.models.bigvgan.config import Architecture, Config, as_builtin, as_json
-from jaxkern.models.bigvgan.network import arrange, generate
+from jaxkern.models.bigvgan.network import generate
+from jaxkern.models.bigvgan.weights import arrange
+from jaxkern.ops.snake import anti_alias_snake
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -38,22 +40,27 @@ class Generator:
         mel: ArrayLike,
         *,
         lengths: ArrayLike | None = None,
+        dtype: DTypeLike | None = None,
         implementation: Implementation = None,
     ) -> Array:
-        """`[B, frames, mels]` to `[B, samples]`, in the weights' dtype.
+        """`[B, frames, mels]` to `[B, samples]`.
 
         If the config has several `out_channels`, those are a third axis.
 
         Args:
             mel: Log-mel frames, as `mel_spectrogram` makes them.
             lengths: `[B]` counts of frames. Each clip gives what it would alone, then zeros.
+            dtype: That of the arithmetic and the result, by default the weights'. To fine-tune in
+                bfloat16, keep the weights in float32 and give it here. Gradients have the weights'.
             implementation: That of the activations. "xla" applies to the convolutions too.
         """
-        check_implementation(implementation)
         model = Architecture(self.config)
         params = {name: jnp.asarray(value) for name, value in self.params.items()}
         model.check(params)
+        if dtype is not None:
+            params = {name: p.astype(parameter_dtype(name, dtype)) for name, p in params.items()}
         x = as_float("mel", mel).astype(params["conv_pre.weight"].dtype)
+        check_route(implementation, x.dtype)
         if x.ndim != 3 or x.shape[2] != model.first.inputs:
             raise ValueError(f"mel must be [B, frames, {model.first.inputs}], got shape {x.shape}")
         counts = None if lengths is None else as_integers("lengths", lengths).clip(0, x.shape[1])
@@ -76,6 +83,14 @@ class Generator:
     @classmethod
     def tree_unflatten(cls, config: str, children: Any) -> "Generator":
         return cls(json.loads(config), *children)
+
+
+def check_route(implementation: Implementation, dtype: DTypeLike) -> None:
+    """With "ffi", raises unless the activations have their kernel on the default device."""
+    check_implementation(implementation)
+    if implementation == "ffi":
+        probe = jax.jit(partial(anti_alias_snake, alpha=1.0, implementation="ffi"))
+        probe.lower(jax.ShapeDtypeStruct((1, 1, 1), dtype))
 
 
 def parameter_dtype(name: str, dtype: DTypeLike) -> np.dtype:

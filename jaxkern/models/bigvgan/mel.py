@@ -9,7 +9,7 @@ from jaxkern._core.arguments import as_array, as_integers
 from jaxkern._core.dispatch import integers, jitted, operand
 from jaxkern._core.dtypes import arithmetic_dtype
 from jaxkern.models.bigvgan.config import Config, counts, frequency
-from jaxkern.ops.snake_conv.separate import masked
+from jaxkern.ops.snake.resampling import masked
 
 # Slaney's scale is linear up to 1 kHz, which is 15 mels, and gains 27 for each factor of 6.4 above.
 _KNEE_HERTZ, _KNEE_MELS, _LOG_STEP = 1000, 15, np.log(6.4) / 27

@@ -6,34 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxkern._core.primitive import Implementation
+from jaxkern import Snake, conv1d, conv_transpose1d
 from jaxkern.models.bigvgan.config import Activation, Architecture, Block, Convolution
-from jaxkern.ops.conv import conv1d, conv_transpose1d
-from jaxkern.ops.snake_conv.apply import snake_convolve
-from jaxkern.ops.snake_conv.separate import masked
-from jaxkern.ops.snake_conv.weights import pack_together
-
-
-def arrange(model: Architecture, params: Mapping[str, Array]) -> dict[str, Array]:
-    """A checkpoint's parameters as the ops take them.
-
-    Each convolution's `weight` becomes a `kernel` of `[taps, in, out]`. One that is narrow enough
-    to fuse with its Snake gains a `packed` copy.
-    """
-    weights = dict(params)
-    for layer in model.layers():
-        if isinstance(layer, Convolution):
-            weight = weights.pop(f"{layer.name}.weight")
-            weights[f"{layer.name}.kernel"] = weight.transpose(2, 0, 1) if layer.rate else weight.T
-    groups = [
-        [layer.name for branch in block for _, layer in branch]
-        for _, blocks in model.stages
-        for block in blocks
-    ]
-    for names in [*groups, [model.last.name]]:
-        copies = zip(names, pack_together([params[f"{n}.weight"] for n in names]), strict=True)
-        weights |= {f"{name}.packed": copy for name, copy in copies if copy is not None}
-    return weights
+from jaxkern.models.bigvgan.weights import kernel_of
 
 
 def generate(
@@ -41,47 +16,52 @@ def generate(
     weights: Mapping[str, Array],
     mel: Array,
     lengths: Array | None,
-    implementation: Implementation,
+    implementation: str | None,
 ) -> Array:
     """`Generator.__call__` for checked arguments, and `weights` from `arrange`."""
-    # Only Hopper has kernels for convolutions, and a generator takes "ffi" everywhere.
-    conv_implementation: Implementation = "xla" if implementation == "xla" else None
 
     def operands(layer: Convolution) -> dict[str, Any]:
-        arrays = {key: weights.get(f"{layer.name}.{key}") for key in ("kernel", "bias")}
-        return {**arrays, "implementation": conv_implementation}
+        return {
+            "kernel": kernel_of(weights, layer),
+            "bias": weights.get(f"{layer.name}.bias"),
+            # Only Hopper has kernels for convolutions, and a generator takes "ffi" everywhere.
+            "implementation": "xla" if implementation == "xla" else None,
+        }
 
     def activate_and_convolve(
         x: Array, activation: Activation, layer: Convolution, **epilogue: Any
     ) -> Array:
-        name = f"{activation.name}.act"
-        return snake_convolve(
-            x, weights[f"{name}.alpha"], weights.get(f"{name}.beta"), anti_alias=True,
-            log_scale=model.log_scale, lengths=lengths, dilation=layer.dilation,
-            packed=weights.get(f"{layer.name}.packed"), snake_implementation=implementation,
-            **operands(layer), **epilogue,
+        alpha, beta = (
+            weights[f"{activation.name}.act.alpha"],
+            weights.get(f"{activation.name}.act.beta"),
+        )
+        snake = Snake(alpha, beta, log_scale=model.log_scale, anti_alias=True)
+        return conv1d(
+            x, input_activation=snake, lengths=lengths, dilation=layer.dilation, **operands(layer),
+            **epilogue,
         )  # fmt: skip
 
-    def run_block(x: Array, block: Block, **last_epilogue: Any) -> Array:
+    def run_block(x: Array, block: Block, *others: Array) -> Array:
+        """The mean of its result and the `others`, which its last convolution takes."""
         for branch in block:
-            y = x
+            y, addends = x, others if branch is block[-1] else ()
             for pair in branch[:-1]:
                 y = activate_and_convolve(y, *pair)
-            epilogue = {"residual": x, **(last_epilogue if branch is block[-1] else {})}
-            x = activate_and_convolve(y, *branch[-1], **epilogue)
+            x = activate_and_convolve(
+                y, *branch[-1], residual=(x, *addends), scale=1 / (1 + len(addends))
+            )
         return x
 
-    # A convolution must see zeros after each clip. One that follows a Snake leaves those.
-    x = masked(conv1d(masked(mel, lengths), **operands(model.first)), lengths)
+    x = conv1d(mel, lengths=lengths, **operands(model.first))
     for up, blocks in model.stages:
-        rate = up.rate or 1
-        x = conv_transpose1d(x, stride=rate, padding=up.padding, **operands(up))
+        # x already ends in zeros, and a block ignores what follows a clip. So only a stage with no
+        # convolutions needs the lengths here.
+        *others, last = sorted(blocks, key=bool)
+        rate, ends = up.rate or 1, None if last else lengths
+        x = conv_transpose1d(x, stride=rate, padding=up.padding, lengths=ends, **operands(up))
         if lengths is not None:
             lengths = jnp.where(lengths > 0, lengths * rate + up.extra_steps, 0)
-        # The last convolution of all takes the mean of the blocks, so its block must have one.
-        *others, last = sorted(blocks, key=bool)
-        mean = {"addends": [run_block(x, block) for block in others], "scale": 1 / len(blocks)}
-        x = run_block(x, last, **mean) if last else masked(x, lengths)
+        x = run_block(x, last, *(run_block(x, block) for block in others))
     x = activate_and_convolve(x, model.last_activation, model.last)
     x = x.reshape(*x.shape[:2], *model.sample_shape)
     if not model.is_bounded:

@@ -12,12 +12,13 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxkern._core.arguments import as_count, check_implementation
+from jaxkern._core.arguments import as_count
 from jaxkern._core.dtypes import arithmetic_dtype
 from jaxkern._core.primitive import Implementation
 from jaxkern.models.bigvgan.config import Architecture
-from jaxkern.models.bigvgan.generator import Generator
-from jaxkern.models.bigvgan.network import arrange, generate
+from jaxkern.models.bigvgan.generator import Generator, check_route
+from jaxkern.models.bigvgan.network import generate
+from jaxkern.models.bigvgan.weights import arrange
 from jaxkern.models.bundle import Bundle
 from jaxkern.models.cuda_graphs import LAUNCH_LOCK, RUNS_TO_CAPTURE, gpu_options
 from jaxkern.models.pieces import Piece, Planner
@@ -47,7 +48,6 @@ class Vocoder:
     """
 
     def __init__(self, generator: Generator, *, implementation: Implementation = None) -> None:
-        check_implementation(implementation)
         if not isinstance(generator, Generator):
             raise TypeError(
                 f"generator must be what load or init returns, got {type(generator).__name__}"
@@ -57,6 +57,7 @@ class Vocoder:
         self._planner = Planner(self._model.context)
         first = jnp.asarray(generator.params["conv_pre.weight"])
         self._dtype, self._wide_dtype = first.dtype, arithmetic_dtype(first.dtype)
+        check_route(implementation, self._dtype)
         self._device = first.addressable_shards[0].device
         self._on_gpu = self._device.platform == "gpu"
         with jax.set_mesh(None):  # a type loses its mesh only by way of the host

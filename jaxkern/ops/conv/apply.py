@@ -1,7 +1,7 @@
 """From any 1-D convolution of checked shapes to one that the primitive takes."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,83 +10,135 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxkern._core.arguments import as_addend
+from jaxkern._core.arguments import as_addend, as_float
 from jaxkern._core.broadcasting import broadcast_to
 from jaxkern._core.dtypes import bias_dtype, unless_kernel_float
 from jaxkern._core.precision import is_highest, resolve_precision, unless_plain_precision
 from jaxkern._core.primitive import Implementation
 from jaxkern._core.sharding import gathered, spec_like, spec_of
-from jaxkern.ops.conv.convolution import Convolution, Window
+from jaxkern.ops.activations import Activation
+from jaxkern.ops.conv import derivatives as derivatives
 from jaxkern.ops.conv.folding import count_lines, pad_axis
-from jaxkern.ops.conv.primitive import conv_p
+from jaxkern.ops.conv.layer import Layer, Operands, SnakeForm
+from jaxkern.ops.conv.lengths import same_padding_range, shift_for_same_padding
+from jaxkern.ops.conv.primitive import apply_layer
+from jaxkern.ops.conv.separate import after_prologue
+from jaxkern.ops.conv.snake import Snake
+from jaxkern.ops.conv.window import Window
+from jaxkern.ops.snake.arguments import as_parameter
 
 LIMIT = 2**30  # on the steps that a window spans or skips, since kernels count them in 32 bits
 
 
 def convolve(
-    x: Array,
-    kernel: Array,
-    bias: ArrayLike | None = None,
-    residual: ArrayLike | None = None,
-    *,
+    operands: Operands,
+    window: Window,
     length: Any,
-    before: Any,
-    stride: int = 1,
-    upsampling: int = 1,
-    dilation: int = 1,
-    flipped: bool = False,
+    *,
     groups: int = 1,
-    activation: str | None = None,
+    input_activation: Activation | Snake | None = None,
+    activation: Activation | None = None,
+    scale: float = 1.0,
+    pads_each_clip: bool = False,
     precision: Any,
     implementation: Implementation,
-    operation: Callable[..., Sequence[Array]] = conv_p,
 ) -> Array:
-    """The options are those of `Window` and `Convolution`, without their restrictions.
+    """The arguments are those of `Layer`, in any dtypes and with any window.
 
-    `operation` is called as the primitive would be, for an op that extends the convolution.
+    Args:
+        pads_each_clip: Whether the padding is "SAME" for each clip's own length.
     """
-    dtype = jnp.result_type(x, kernel)
-    if not jnp.issubdtype(dtype, jnp.number):
-        raise TypeError(f"x and kernel must hold numbers, got {x.dtype} and {kernel.dtype}")
-    if activation and not jnp.issubdtype(dtype, jnp.floating):
-        raise TypeError(f"activation={activation!r} needs a real floating result, got {dtype}")
-    x, kernel = x.astype(dtype), kernel.astype(dtype)
-
-    taps = kernel.shape[0]
-    window = Window(taps, stride, upsampling, 1 if taps == 1 else dilation, before, flipped)
-    # XLA gives wrong results for some pads and convolutions along an axis that is sharded.
-    given = jax.typeof(x)
-    x, window = _restrict(gathered(x, -2), window)
-    conv = Convolution(
-        window,
-        length,
-        resolve_precision(precision),
-        groups,
-        bias=bias is not None,
-        activation=activation,
-        residual=residual is not None,
+    x = as_float("x", operands.x) if input_activation else operands.x
+    dtype = _check_dtype(x, operands.kernel, activation, scale)
+    window = replace(window, dilation=1) if window.taps == 1 else window
+    layer = Layer(
+        window, length, resolve_precision(precision), groups, activation=activation, scale=scale
     )
-    result, operands = conv.result(jax.typeof(x), jax.typeof(kernel)), [x, kernel]
-    if bias is not None:
-        bias = as_addend("bias", bias, result.shape[-1:], dtype)
-        operands.append(bias.astype(bias_dtype([bias], dtype, dtype)))
-    if residual is not None:
-        residual = as_addend("residual", residual, result.shape, dtype)
-        operands.append(broadcast_to(gathered(residual, -2).astype(dtype), result))
-    uncovered = _uncovered(conv, kernel)
-    (y,) = operation(*operands, conv=conv, implementation=implementation, uncovered=uncovered)
+    # XLA gives wrong results for some pads and convolutions along an axis that is sharded.
+    operands = operands._replace(x=gathered(x, -2))
+    operands, layer = _with_input_activation(operands, layer, input_activation, implementation)
+
+    # x must be activated before it is converted or rearranged.
+    least, most = same_padding_range(window)
+    shifts = pads_each_clip and least < most
+    if shifts or x.dtype != dtype or not _is_allowed(window):
+        lengths = operands.x_lengths
+        operands, layer = after_prologue(operands, layer)
+        signal = operands.x.astype(dtype)
+        if shifts:
+            signal = shift_for_same_padding(signal, lengths, window)
+        signal, window = _restrict(signal, replace(window, before=least) if shifts else window)
+        operands, layer = operands._replace(x=signal), replace(layer, window=window)
+
+    kernel = operands.kernel.astype(dtype)
+    result = layer.result(jax.typeof(operands.x), jax.typeof(kernel))
+    operands = operands._replace(
+        x=operands.x.astype(dtype),
+        kernel=kernel,
+        packed=operands.packed if operands.kernel.dtype == dtype else None,
+        bias=_as_bias(operands.bias, result),
+        residuals=_as_residuals(operands.residuals, result),
+    )
+    (y,) = apply_layer(operands, layer, implementation, _uncovered(layer, kernel))
     y = gathered(y, -2)
-    if spec_of(given)[-2]:
+    if spec_of(given := jax.typeof(x))[-2]:
         y = jax.reshard(y, given.sharding.update(spec=jax.P(*spec_like(given, y.shape))))
     return y
 
 
+def _check_dtype(x: Array, kernel: Array, activation: Activation | None, scale: float) -> Any:
+    dtype = jnp.result_type(x, kernel)
+    if not jnp.issubdtype(dtype, jnp.number):
+        raise TypeError(f"x and kernel must hold numbers, got {x.dtype} and {kernel.dtype}")
+    if activation and not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(f"activation={activation.name!r} needs a real floating result, got {dtype}")
+    if scale != 1 and not jnp.issubdtype(dtype, jnp.inexact):
+        raise TypeError(f"scale={scale} needs a floating result, got {dtype}")
+    return dtype
+
+
+def _with_input_activation(
+    operands: Operands,
+    layer: Layer,
+    given: Activation | Snake | None,
+    implementation: Implementation,
+) -> tuple[Operands, Layer]:
+    if not isinstance(given, Snake):
+        return operands, replace(layer, input_activation=given)
+
+    def per_channel(name: str, value: ArrayLike) -> Array:
+        return jnp.broadcast_to(as_parameter(name, value, operands.x, -1), operands.x.shape[-1:])
+
+    alpha = per_channel("alpha", given.alpha)
+    beta = alpha if given.beta is None else per_channel("beta", given.beta)
+    form = SnakeForm(given.anti_alias, given.log_scale, implementation)
+    return operands._replace(alpha=alpha, beta=beta), replace(layer, input_activation=form)
+
+
+def _as_bias(bias: ArrayLike | None, y: Any) -> Array | None:
+    if bias is None:
+        return None
+    bias = as_addend("bias", bias, y.shape[-1:], y.dtype)
+    return bias.astype(bias_dtype([bias], y.dtype, y.dtype))
+
+
+def _as_residuals(residuals: Sequence[ArrayLike], y: Any) -> tuple[Array, ...]:
+    checked = (as_addend("residual", residual, y.shape, y.dtype) for residual in residuals)
+    return tuple(broadcast_to(gathered(each, -2).astype(y.dtype), y) for each in checked)
+
+
+def _is_allowed(w: Window) -> bool:
+    """Whether `Window` allows it. A symbol cannot be a kernel's attribute."""
+    is_symbolic = not isinstance(w.before, int) and w.upsampling == 1
+    return min(w.stride, w.upsampling) == math.gcd(w.period, w.dilation) == 1 and not is_symbolic
+
+
 def _restrict(x: Array, w: Window) -> tuple[Array, Window]:
-    """Rearranges x for the rare windows that `Window` does not allow."""
+    """Rearranges x for the rare windows that are not allowed."""
     if w.upsampling > 1 and (w.stride > 1 or math.gcd(w.upsampling, w.dilation) > 1):
         x = pad_axis(x, -2, 0, 0, w.upsampling - 1)
         return _restrict(x, replace(w, upsampling=1))
-    if not isinstance(w.before, int) and w.upsampling == 1:  # a symbol cannot be an attribute
+    if not isinstance(w.before, int) and w.upsampling == 1:
         x = pad_axis(x, -2, w.before, 0)
         return _restrict(x, replace(w, before=0))
     if (factor := math.gcd(w.stride, w.dilation)) > 1:  # only one step in so many is ever read
@@ -96,15 +148,15 @@ def _restrict(x: Array, w: Window) -> tuple[Array, Window]:
     return x, w
 
 
-def _uncovered(conv: Convolution, kernel: Array) -> str | None:
-    w = conv.window
-    if conv.groups > 1:
+def _uncovered(layer: Layer, kernel: Array) -> str | None:
+    w = layer.window
+    if layer.groups > 1:
         return "groups"
     if not all(isinstance(size, int) for size in kernel.shape):
         return "a kernel of symbolic shape"
     if w.reach + abs(w.before) + w.period > LIMIT:
         return f"a window of more than {LIMIT} steps"
-    if other := unless_kernel_float(kernel.dtype) or unless_plain_precision(conv.precision):
+    if other := unless_kernel_float(kernel.dtype) or unless_plain_precision(layer.precision):
         return other
-    is_exact = is_highest(conv.precision) and kernel.dtype == jnp.float32
+    is_exact = is_highest(layer.precision) and kernel.dtype == jnp.float32
     return 'float32 at precision="highest"' if is_exact else None

@@ -11,7 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxkern.ops.conv.convolution import Window
+from jaxkern.ops.conv.window import Window
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,8 @@ from jaxkern._core.sharding import OutSharding
 from jaxkern._core.special_arrays import formula_for
 from jaxkern.ops.conv.apply import convolve
 from jaxkern.ops.conv.guarded import lax_convolution
+from jaxkern.ops.conv.layer import Operands
+from jaxkern.ops.conv.window import Window
 
 
 @jitted(lhs=operand, rhs=operand)
@@ -81,12 +83,12 @@ def conv_general_dilated(
     if isinstance(padding, str):
         span = (kernel.shape[0] - 1) * dilation + 1
         padding = lax.padtype_to_pads([x.shape[1]], [span], [stride], padding)
-    before = padding[0][0]
+    before: Any = padding[0][0]
+    before = before if jax.export.is_symbolic_dim(before) else int(before)
     y = convolve(
-        x, kernel, length=result.shape[y_axes[1]],
-        before=before if jax.export.is_symbolic_dim(before) else int(before), stride=stride,
-        upsampling=upsampling, dilation=dilation, groups=int(feature_group_count),
-        precision=precision, implementation=implementation,
+        Operands(x, kernel), Window(kernel.shape[0], stride, upsampling, dilation, before),
+        result.shape[y_axes[1]], groups=int(feature_group_count), precision=precision,
+        implementation=implementation,
     )  # fmt: skip
     y = broadcast_to(y.transpose(np.argsort(y_axes)), result)
     return weak_like(y, lhs, rhs) if result.weak_type else y

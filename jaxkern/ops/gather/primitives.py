@@ -15,8 +15,8 @@ from jax.interpreters import ad
 from jaxkern._core.broadcasting import broadcast_to, check_walk, with_size
 from jaxkern._core.custom_call import CustomCall, Uncovered
 from jaxkern._core.dtypes import HALF_FLOATS, KERNEL_FLOATS
-from jaxkern._core.kernel import Kernel, off_cpu
 from jaxkern._core.sharding import joint_spec, result_type, spec_of, with_result_type
+from jaxkern._core.single_call import SingleCallPrimitive, off_cpu
 
 
 def _take(x: Array, indices: Array, *, axis: int, clip: bool, fill: bytes | None) -> Array:
@@ -206,7 +206,7 @@ def _scatter_transpose(
     return [broadcast_to(picks, updates.aval), None]
 
 
-gather_p = Kernel(
+gather_p = SingleCallPrimitive(
     "gather",
     formula=_gather_formula,
     results=lambda x, indices, axis, **_: [_picks_type(x, indices, axis)],
@@ -217,7 +217,7 @@ gather_p = Kernel(
 ad.primitive_jvps[gather_p] = _gather_jvp
 ad.primitive_transposes[gather_p] = _gather_transpose
 
-scatter_add_p = Kernel(
+scatter_add_p = SingleCallPrimitive(
     "scatter_add",
     formula=_scatter_formula,
     results=lambda updates, _, **params: [_table_type(updates, **params)],

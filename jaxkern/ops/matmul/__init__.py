@@ -17,9 +17,9 @@ from jaxkern._core.dtypes import KERNEL_FLOATS, bias_dtype
 from jaxkern._core.precision import resolve_precision, unless_plain_precision
 from jaxkern._core.primitive import Implementation
 from jaxkern._core.sharding import OutSharding, mesh_of, spec_of
-from jaxkern.ops.activations import check_activation, weak_after
+from jaxkern.ops.activations import Activation, ActivationLike, as_activation, weak_after
 from jaxkern.ops.glu import NO_CLAMP, Clamp
-from jaxkern.ops.matmul.primitive import KERNELS
+from jaxkern.ops.matmul.primitive import PRIMITIVES
 from jaxkern.ops.matmul.product import Gate, Product
 
 
@@ -29,7 +29,7 @@ def matmul(
     b: ArrayLike,
     *,
     bias: ArrayLike | None = None,
-    activation: str | None = None,
+    activation: ActivationLike | None = None,
     residual: ArrayLike | None = None,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
@@ -53,10 +53,8 @@ def matmul(
     [[2. 0.]
      [2. 0.]]
     """
-    if activation is not None:
-        check_activation(activation)
     return _multiply(
-        "matmul", ("a", a), {"b": b}, {"bias": bias}, activation, "none",
+        "matmul", ("a", a), {"b": b}, {"bias": bias}, as_activation(activation), "none",
         precision, preferred_element_type, out_sharding, implementation, residual=residual,
     )  # fmt: skip
 
@@ -78,7 +76,7 @@ def matmul_sigmoid(
     0.5
     """
     return _multiply(
-        "matmul", ("a", a), {"b": b}, {"bias": bias}, "sigmoid", "none",
+        "matmul", ("a", a), {"b": b}, {"bias": bias}, Activation("sigmoid"), "none",
         precision, preferred_element_type, out_sharding, implementation,
     )  # fmt: skip
 
@@ -88,7 +86,7 @@ def linear_glu(
     x: ArrayLike,
     w: ArrayLike,
     *,
-    activation: str,
+    activation: ActivationLike,
     w_gate: ArrayLike | None = None,
     bias: ArrayLike | None = None,
     gate_bias: ArrayLike | None = None,
@@ -122,7 +120,7 @@ def linear_glu(
     >>> print(linear_glu(jnp.ones(2), jnp.array([[1.0, 2.0], [3.0, 4.0]]), activation="relu"))
     [24.]
     """
-    check_activation(activation)
+    checked = Activation.checked(activation)
     gate: Gate = "first" if as_flag("gate_first", gate_first) else "second"
     weights, biases = {"w": w}, {"bias": bias}
     if w_gate is not None:
@@ -132,7 +130,7 @@ def linear_glu(
     elif gate_bias is not None:
         raise ValueError("gate_bias needs w_gate; with packed weights, bias has both halves")
     return _multiply(
-        "matmul", ("x", x), weights, biases, activation, gate,
+        "matmul", ("x", x), weights, biases, checked, gate,
         precision, preferred_element_type, out_sharding, implementation,
         clamp=Clamp.checked(limit, value_offset),
     )  # fmt: skip
@@ -162,7 +160,7 @@ def _multiply(
     left: tuple[str, ArrayLike],
     named_weights: dict[str, ArrayLike],
     named_biases: dict[str, ArrayLike | None],
-    activation: str | None,
+    activation: Activation | None,
     gate: Gate,
     precision: Any,
     preferred: DTypeLike | None,
@@ -185,7 +183,7 @@ def _multiply(
     biases = _check_biases(named_biases, weights[0], result.dtype)
     if activation and not jnp.issubdtype(result.dtype, jnp.floating):
         raise TypeError(
-            f"activation={activation!r} needs a real floating result, got {result.dtype}"
+            f"activation={activation.name!r} needs a real floating result, got {result.dtype}"
         )
 
     # A vector becomes a matrix. Batch axes that broadcast are dropped: the labels tell the rest.
@@ -221,13 +219,13 @@ def _multiply(
         if mesh.explicit_axes
         else None,
     )
-    (y,) = KERNELS[kernel](
+    (y,) = PRIMITIVES[kernel](
         a, *(w for w, _ in dropped), *biases, *residuals,
         product=product, implementation=implementation, uncovered=_uncovered(product, dtype),
     )  # fmt: skip
     y = y.squeeze(tuple(vectors)) if vectors else y
     given = left[1], named_weights, named_biases, residual
-    return y if preferred is not None else weak_after(activation, y, *given)
+    return y if preferred is not None else weak_after([activation], y, *given)
 
 
 def _check_shapes(a_name: str, a: Array, b_name: str, weights: Sequence[Array], gate: Gate) -> None:

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxkern._core.custom_call import call_target
-from jaxkern._core.manifest import Target
 from jaxkern._core.precision import is_highest
+from jaxkern.ops.activations import attributes_of
 from jaxkern.ops.matmul.product import Product
 
 ALIGNMENT = 8  # TMA needs lines of 16-bit elements to start on multiples of 16 bytes
@@ -22,7 +22,7 @@ MIN_SPLIT, MAX_SPLITS, MAX_PARTIAL_SUMS = 256, 32, 20 << 20
 TF32_LINE = 32  # copies of float32 operands are padded to whole lines
 
 
-def call_kernel(*operands: Array, target: Target, product: Product, sm90: bool) -> list[Array]:
+def call_kernel(*operands: Array, target: str, product: Product, sm90: bool) -> list[Array]:
     """The reshapes and transposes here cost nothing, in gradients too, if the right operand has
     all of the left one's batch axes or none. For `sm90`, lines are padded for TMA."""
     sizes = product.sizes(operands)
@@ -93,7 +93,7 @@ def call_kernel(*operands: Array, target: Target, product: Product, sm90: bool) 
         a_transposed=a_transposed,
         b_transposed=b_transposed,
         bias=_bias_attribute(biases),
-        activation=product.activation or "none",
+        **attributes_of(product.activation),
         gate=product.gate,
         highest_precision=is_highest(product.precision),
         residual=product.residual,

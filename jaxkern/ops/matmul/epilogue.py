@@ -15,6 +15,7 @@ from jaxkern._core.library import JAXKERN
 from jaxkern._core.primitive import CUDA_ALONE, Implementation
 from jaxkern._core.sharding import result_type, spec_of
 from jaxkern.extend import Op, Target
+from jaxkern.ops.activations import Activation, attributes_of
 from jaxkern.ops.glu import Clamp
 from jaxkern.ops.matmul.product import Gate, Product, activate
 
@@ -48,7 +49,7 @@ def epilogue_tangent(
         _biased_activation_op,
         axis=-1 if product.is_packed else None,
         row_axes=row_axes,
-        activation=product.activation,
+        **attributes_of(product.activation),
         gate=product.gate,
         **product.clamp.attributes,
     )
@@ -56,12 +57,19 @@ def epilogue_tangent(
 
 
 def _biased_activation(
-    *operands: Array, axis: int | None, row_axes: int, activation: str, gate: Gate, **clamp: float
+    *operands: Array,
+    axis: int | None,
+    row_axes: int,
+    activation: str,
+    gate: Gate,
+    negative_slope: float | None = None,
+    **clamp: float,
 ) -> Array:
     """Each z has its bias already, so the operand for the bias carries only a tangent."""
     pairs = zip(operands, operands[len(operands) // 2 :], strict=False)
     zs = [z.astype(jnp.float32) + (bias - lax.stop_gradient(bias)) for z, bias in pairs]
-    return activate(zs, activation, gate, Clamp(**clamp)).astype(operands[0].dtype)
+    y = activate(zs, Activation(activation, negative_slope), gate, Clamp(**clamp))
+    return y.astype(operands[0].dtype)
 
 
 def _partial_sums(*operands: ShapedArray, row_axes: int, **_: Any) -> jax.ShapeDtypeStruct:

@@ -10,17 +10,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import ShapedArray
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 
 from jaxkern._core.broadcasting import broadcast_to, with_size
 from jaxkern._core.custom_call import Uncovered
 from jaxkern._core.derivatives import drop_unused_saves, unless_zero
 from jaxkern._core.explicit_mesh import explicit_mesh, lower_per_shard
-from jaxkern._core.library import BINARIES
 from jaxkern._core.origins import before_swapping
-from jaxkern._core.partitioning import is_partitioned
-from jaxkern._core.platforms import local_gpus
-from jaxkern._core.primitive import CUDA_ALONE, Implementation, Operation
+from jaxkern._core.platforms import Hardware
+from jaxkern._core.primitive import CUDA_ALONE, Formula, Implementation, KernelPrimitive
 from jaxkern._core.remat import StandIn, checkpoint_as
 from jaxkern._core.sharding import mesh_of, result_type, spec_of
 from jaxkern.ops.matmul.call import call_kernel
@@ -39,7 +37,7 @@ def _results(*operands: ShapedArray, product: Product) -> list[ShapedArray]:
     return [y, *([z] * product.sides if product.save else [])]
 
 
-class _ProductKernel(Operation):
+class _ProductPrimitive(KernelPrimitive):
     def __init__(self, name: str) -> None:
         super().__init__(name, formula=formula, results=_results, platforms=CUDA_ALONE)
         ad.primitive_jvps[self] = self._jvp
@@ -145,27 +143,31 @@ class _ProductKernel(Operation):
         (result,) = self.bind(left, right, product=transposed, **params)
         return [result, None] if of_a else [None, result]
 
-    def lower(
-        self, platform: str, ctx: mlir.LoweringRuleContext, operands: Sequence[Any], **params: Any
+    def pays(self, hardware: Hardware, /, *avals: ShapedArray, **params: Any) -> bool:
+        if self.name == "matmul_shared":
+            return True
+        return hardware.is_hopper and kernel_pays(params["product"], avals)
+
+    def rival(self, hardware: Hardware, /, *avals: ShapedArray, **params: Any) -> Formula:
+        """On Hopper, a product that cuBLAS cannot fuse loses only if it has very few rows. Rounding
+        once then costs no more."""
+        is_few_rows = hardware.is_hopper and not cublas_fuses(params["product"], avals)
+        return exact_formula if is_few_rows else formula
+
+    def call(self, hardware: Hardware, /, *operands: Array, **params: Any) -> Sequence[Array]:
+        sm90 = self.name == "matmul" and hardware.is_hopper
+        return call_kernel(*operands, target=self.target_name, sm90=sm90, **params)
+
+    def lower_local(
+        self, hardware: Hardware, ctx: Any, operands: Sequence[Any], /, **params: Any
+    ) -> Any:
+        operands, avals, product = _absorb_transposes(operands, ctx.avals_in, params["product"])
+        return super().lower_local(hardware, ctx.replace(avals_in=avals), operands, product=product)
+
+    def lower_sharded(
+        self, hardware: Hardware, ctx: Any, operands: Sequence[Any], /, **params: Any
     ) -> Any:
         product, implementation = params["product"], params["implementation"]
-        avals: Any = ctx.avals_in
-        sm90 = self.name == "matmul" and BINARIES[platform].runs_sm90(local_gpus(ctx))
-        may_choose = implementation is None and self.name == "matmul"
-        if may_choose and not (sm90 and kernel_pays(product, avals)):
-            if not sm90 or cublas_fuses(product, avals):
-                raise Uncovered("that is faster than XLA's")
-            exact = partial(exact_formula, product=product)  # for so few rows it costs no more
-            return mlir.lower_fun(exact, multiple_results=True)(ctx, *operands)
-        if is_partitioned(ctx):
-            return self._lower_per_shard(ctx, operands, product, implementation)
-        operands, avals, product = _absorb_transposes(operands, avals, product)
-        call = partial(call_kernel, target=self.target, product=product, sm90=sm90)
-        return mlir.lower_fun(call, multiple_results=True)(ctx.replace(avals_in=avals), *operands)
-
-    def _lower_per_shard(
-        self, ctx: Any, operands: Sequence[Any], product: Product, implementation: Implementation
-    ) -> Any:
         explicit_mesh(ctx)
         axes = dict(zip(product.out, spec_of(ctx.avals_out[0]), strict=True))
         of_a, of_b = (
@@ -231,4 +233,4 @@ def _absorb_transposes(
     return operands, avals, product
 
 
-KERNELS = {name: _ProductKernel(name) for name in ("matmul", "matmul_shared")}
+PRIMITIVES = {name: _ProductPrimitive(name) for name in ("matmul", "matmul_shared")}

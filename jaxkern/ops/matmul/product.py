@@ -13,6 +13,7 @@ from jax.core import ShapedArray
 from jaxkern._core.dtypes import HALF_FLOATS, arithmetic_dtype
 from jaxkern._core.primitive import Implementation
 from jaxkern.ops import activations
+from jaxkern.ops.activations import Activation
 from jaxkern.ops.glu import NO_CLAMP, Clamp, glu
 
 Gate = Literal["none", "first", "second", "separate"]
@@ -43,7 +44,7 @@ class Product:
     precision: Any
     sharding: jax.NamedSharding | None
     bias: str | None = None
-    activation: str | None = None
+    activation: Activation | None = None
     gate: Gate = "none"
     clamp: Clamp = NO_CLAMP
     residual: bool = False
@@ -91,7 +92,7 @@ class Product:
 
 def activate(
     zs: Sequence[Array],
-    activation: str | None,
+    activation: Activation | None,
     gate: Gate,
     clamp: Clamp,
     implementation: Implementation = "xla",
@@ -102,7 +103,7 @@ def activate(
     return glu(
         zs[0],
         gate=zs[1] if gate == "separate" else None,
-        activation=activation,
+        activation=activation.argument,
         gate_first=gate == "first",
         **clamp._asdict(),
         implementation=implementation,

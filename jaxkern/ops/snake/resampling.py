@@ -155,6 +155,11 @@ def is_before(lengths: Array, x: Array, axis: int) -> Array:
     return lax.broadcasted_iota(lengths.dtype, shape, x.ndim + axis) < lengths
 
 
+def masked(x: Array, lengths: Array | None) -> Array:
+    """`[..., T, C]`, with zeros after each clip's length."""
+    return x if lengths is None else jnp.where(is_before(lengths[..., None, None], x, -2), x, 0)
+
+
 def hold_last(phases: Sequence[Array], lengths: Array, axis: int) -> list[Array]:
     """Replaces what follows each row's length with its last sample, or zeros if it has none."""
     inside = is_before(lengths, phases[0], axis)

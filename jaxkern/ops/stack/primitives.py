@@ -16,9 +16,9 @@ from jaxkern._core.broadcasting import broadcast_to, with_size
 from jaxkern._core.custom_call import CustomCall
 from jaxkern._core.derivatives import nonzero
 from jaxkern._core.dtypes import KERNEL_FLOATS
-from jaxkern._core.kernel import Kernel, off_cpu
 from jaxkern._core.primitive import Implementation
 from jaxkern._core.sharding import joint_spec, result_type, with_result_type
+from jaxkern._core.single_call import SingleCallPrimitive, off_cpu
 
 # `stack` puts its operands at `slots` along `axis`, of `count` in all, and zeros elsewhere. Unless
 # `out` is "absent", one more operand follows, to "overwrite" or to "add" to.
@@ -159,13 +159,13 @@ def _unstack_transpose(
     )
 
 
-stack_p = Kernel(
+stack_p = SingleCallPrimitive(
     "stack", formula=_stack_formula, results=_stack_results, plan=_stack_plan, pays=off_cpu
 )
 ad.primitive_jvps[stack_p] = _stack_jvp
 ad.primitive_transposes[stack_p] = _stack_transpose
 
-unstack_p = Kernel(
+unstack_p = SingleCallPrimitive(
     "unstack", formula=_unstack_formula, results=_unstack_results, plan=_unstack_plan, pays=off_cpu
 )
 ad.deflinear2(unstack_p, _unstack_transpose)

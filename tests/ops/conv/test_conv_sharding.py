@@ -1,16 +1,18 @@
 """Convolutions on a mesh, beyond the sharded batch that every op is tested with."""
 
+import re
 from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax.sharding import AxisType
 
 import naive
 from convolutions import layer
-from jaxkern import conv1d, conv_general_dilated
-from support import assert_close, kernels_in, normal
+from jaxkern import Snake, conv1d, conv_general_dilated, conv_transpose1d
+from support import assert_close, count_calls, kernels_in, normal
 
 LAYERS = [
     layer(4, 12, 8, 8, 3, dilation=2, activation="silu", residual=True),
@@ -53,7 +55,7 @@ def test_any_axis_may_be_sharded(rng, layer, specs, kind, implementation):
         operands[:2] = map(jax.device_put, operands, SPECS[specs])
         assert_close(passes(implementation)(operands), expected)
         program = jax.jit(layer.function(implementation)).lower(*operands)
-    is_chosen = (kind, implementation) == ("Explicit", None) and specs != "channels"
+    is_chosen = implementation is None and (kind, specs) != ("Explicit", "channels")
     assert bool(kernels_in(program)) == (is_chosen or implementation == "ffi")
 
 
@@ -64,13 +66,78 @@ def test_the_result_is_sharded_like_the_signal_where_it_splits_evenly():
         assert conv1d(x, kernel, padding="VALID").sharding.is_fully_replicated
 
 
-def test_shards_add_their_gradients_in_float32():
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_shards_add_their_gradients_in_float32(kind):
     """In bfloat16, the first shard's 257 would lose its 1."""
     g = jnp.array([[256, 1], [-256, 0], [0, 0], [0, 0]], jnp.bfloat16)[..., None]
-    with jax.set_mesh(make_mesh("Explicit")):
+    with jax.set_mesh(make_mesh(kind)):
         g = jax.device_put(g, jax.P("x"))
         pull = jax.vjp(lambda k: conv1d(jnp.ones_like(g), k), jnp.ones((1, 1, 1), g.dtype))[1]
         assert jax.jit(pull)(g)[0].item() == 1
+
+
+def training_step(weights, x, lengths):
+    """Of a small network with every kind of layer."""
+
+    def loss(weights):
+        first, up, wide, narrow, last, alpha, bias = weights
+        y = conv1d(x, first, bias=bias, lengths=lengths)
+        y = conv_transpose1d(y, up, stride=2, padding=1, input_activation="elu", bias=bias)
+        y = conv1d(
+            conv1d(y, wide, input_activation="elu"), narrow, input_activation="elu", residual=y
+        )
+        y = conv1d(y, last, input_activation=Snake(alpha, anti_alias=True), stride=2)
+        return jnp.mean(y**2)
+
+    return jax.value_and_grad(loss)(weights)
+
+
+@pytest.mark.default_flags
+@pytest.mark.parametrize(
+    ("shape", "how"),
+    [((4, 1), "set_mesh"), ((2, 2), "set_mesh"), ((4, 1), "in_shardings")],
+    ids=str,
+)
+def test_data_parallel_training_on_an_auto_mesh(rng, shape, how):
+    shapes = [(3, 3, 16), (4, 16, 16), (3, 16, 16), (1, 16, 16), (3, 16, 8), 16, 16]
+    arrays = [normal(rng, s, scale=0.3) for s in shapes], normal(rng, (8, 48, 3)), np.arange(41, 49)
+    alone = jax.jit(training_step).lower(*arrays).compile()
+
+    mesh = jax.make_mesh(shape, ("data", "model"), (AxisType.Auto,) * 2, devices=jax.devices("cpu"))
+    shardings = tuple(jax.NamedSharding(mesh, jax.P(*spec)) for spec in ([], ["data"], ["data"]))
+    if how == "in_shardings":
+        program = jax.jit(training_step, in_shardings=shardings).lower(*arrays).compile()
+    else:
+        with jax.set_mesh(mesh):
+            program = jax.jit(training_step).lower(*jax.device_put(arrays, shardings)).compile()
+    assert count_calls(program) == count_calls(alone)
+    assert count_calls(alone)["conv1d_weight_gradient"] == 5
+    assert not re.search("all-gather|all-to-all|collective-permute", program.as_text())
+    assert (
+        program.as_text().count("residual = true") == alone.as_text().count("residual = true") == 2
+    )
+    assert_close(program(*arrays), alone(*arrays))
+
+
+def test_the_first_axis_that_splits_takes_the_shards(rng):
+    x, kernel = normal(rng, (3, 4, 12, 8)), normal(rng, (3, 8, 8))
+    with jax.set_mesh(make_mesh("Auto")):
+        program = jax.jit(conv1d).lower(jax.device_put(x, jax.P(None, "x")), kernel).compile()
+    assert kernels_in(program) and "all-" not in program.as_text()
+    assert_close(program(x, kernel), conv1d(x, kernel))
+
+
+@pytest.mark.parametrize(
+    ("batch", "channels"), [(3, 8), (4, 8192)], ids=["odd batch", "huge weights"]
+)
+def test_where_an_auto_mesh_takes_the_formula_unless_asked(batch, channels):
+    with jax.set_mesh(mesh := make_mesh("Auto")):
+        struct = partial(
+            jax.ShapeDtypeStruct, dtype="float32", sharding=jax.NamedSharding(mesh, jax.P())
+        )
+        arrays = struct((batch, 200, channels)), struct((3, channels, channels))
+        assert not kernels_in(jax.jit(conv1d).lower(*arrays))
+        assert kernels_in(jax.jit(partial(conv1d, implementation="ffi")).lower(*arrays))
 
 
 def grouped(implementation):

@@ -619,12 +619,11 @@ def test_bad_arguments(attempt, error, message):
 @pytest.mark.parametrize("activation", reference.ACTIVATIONS)
 @pytest.mark.parametrize("has_bias", [False, True])
 def test_gradients_are_finite_at_huge_pre_activations(activation, has_bias):
-    top, slope = (
-        (2.0**60, 2.0**61) if activation == "squared_relu" else (1e20, activation != "sigmoid")
-    )
+    slopes = reference.FAR_SLOPES.get(activation, (0, 1))
+    top, slopes = (2.0**60, (0, 2.0**61)) if activation == "squared_relu" else (1e20, slopes)
     w, bias = jnp.array([[-1e20, top]]), jnp.zeros(2) if has_bias else None
     f = partial(exact, jnp.ones((1, 1)), bias=bias, activation=activation)
-    np.testing.assert_array_equal(jax.grad(lambda w: f(w).sum())(w), [[0, slope]])
+    np.testing.assert_array_equal(jax.grad(lambda w: f(w).sum())(w), np.float32([slopes]))
 
 
 def test_value_and_gate_weights_on_a_leading_axis_are_a_batch(rng):

@@ -54,7 +54,7 @@ def test_highest_precision(rng, record_property, epilogue, side, signs):
     a, b, bias, g = (normal(rng, s) for s in (square, (side, columns), columns, square))
     if signs == "positive":
         a, b, g = abs(a), abs(b) * side**-0.5, abs(g)
-    if epilogue == "relu":  # within rounding of 0, its slope is arbitrary
+    if epilogue in ("relu", "leaky_relu"):  # within rounding of 0, the slope is arbitrary
         bias = 8 * np.sign(bias)
 
     def ours(a, b):

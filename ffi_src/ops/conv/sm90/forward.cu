@@ -9,13 +9,15 @@
 // thread loads the signal and another the weights, so that neither ring holds the other back. Two
 // consumers share the tile's rows. Tensor cores bound wide layers, and memory narrow ones.
 //
-// If there is a Snake, activators apply it to each stage of the signal as it lands. They are the
-// first warpgroup's other two warps, and a last warpgroup where the tile leaves registers for one.
+// Activators apply any prologue to each stage of the signal as it lands, and turn a primal into its
+// slopes. They are the first warpgroup's other two warps, and a last warpgroup where the tile
+// leaves registers for one.
+#include "ops/conv/sm90/activators.cuh"
 #include "ops/conv/sm90/forward_plan.h"
 #include "ops/conv/sm90/kernels.h"
-#include "ops/conv/sm90/residuals.cuh"
 #include "ops/conv/sm90/signal.cuh"
 #include "ops/conv/sm90/stage_snake.cuh"
+#include "ops/conv/sm90/staged_operands.cuh"
 #include "sm90/epilogue.cuh"
 #include "sm90/ring.cuh"
 #include "sm90/wgmma.cuh"
@@ -23,19 +25,29 @@
 namespace jaxkern::sm90 {
 namespace {
 
+constexpr int kLoaders = 2;  // warps: one for the signal, and one for the weights
+
 struct Parameters {
   SignalMap x;
   CUtensorMap weights;
-  EpilogueMaps results;
-  StagedResiduals residuals;
+  PartedMaps results;
+  StagedOperands staged;
   Schedule schedule;
   Divisor<uint32_t> phase_columns;  // those that the schedule gives to each phase of y
   ForwardPlan plan;
   int inputs;
   bool transposed;
   Epilogue out;  // its rows are lines of y, with a part for each phase
-  InputSnake snake;
-  int loaded_groups;  // those of a tile that have taps
+  Prologue in;
+  Activation activation;  // that of the prologue, or of the slope
+  bool has_slope;
+  bool uses_activators;  // Every stage then passes through them, which keeps them in step.
+};
+
+// What the loader tells the activators about a stage. They have too few registers to work it out.
+struct StageNote {
+  enum Content { kSignal, kPrimal, kOther, kEnd } content;
+  int kept = INT32_MAX;  // the lines of the signal that lie within the clip's length
 };
 
 // The rings' stages follow it, and then the stagings.
@@ -44,19 +56,39 @@ struct alignas(1024) Header {
   RingBarriers<kMostSignalStages> signal;
   RingBarriers<kMostWeightStages> weights;
   cutlass::arch::ClusterBarrier activated[kMostSignalStages];
+  StageNote notes[kMostSignalStages];
   LoadBarrier residual[kConsumers * kWarpgroupWarps];
 };
 static_assert(sizeof(Header) == kHeaderBytes);
 
-template <class Tile>
-constexpr int kActivators = count_activators({Tile::kBoxes, Tile::kColumns});
+// One kernel with both epilogues would spill registers. And a kernel takes several microseconds
+// longer if it runs code beyond its first 64 KB that has left the L2 cache, as it has in a large
+// network. So the linear one comes in two forms.
+enum class Form {
+  kLinear,           // with any Snake
+  kLinearActivated,  // with a named input activation, or a slope
+  kNonlinear,
+};
 
-// Only the linear kernel has room for a Snake.
-template <class Tile, bool kIsLinear>
-constexpr int kBlockThreads = kThreads + kIsLinear * (kActivators<Tile> - 2) * kWarp;
+Form form_of(const ConvArgs& args) {
+  if (!args.out.is_linear()) return Form::kNonlinear;
+  return args.in.activation || args.slope.activation ? Form::kLinearActivated : Form::kLinear;
+}
+
+template <class Tile, Form kForm>
+constexpr int kActivators =
+    count_activators({Tile::kBoxes, Tile::kColumns}, kForm != Form::kNonlinear);
+
+template <class Tile, Form kForm>
+constexpr int kBlockThreads = kThreads + std::max(kActivators<Tile, kForm> - 2, 0) * kWarp;
 
 using SignalRing = Ring<char, kMostSignalStages>;
 using WeightRing = Ring<char, kMostWeightStages>;
+
+__device__ __forceinline__ SignalRing signal_ring(const Parameters& p, Header& header) {
+  return {reinterpret_cast<char*>(&header + 1), header.signal, p.plan.signal.stages,
+          p.plan.signal.stage_bytes};
+}
 
 struct Work {
   Position tile;
@@ -85,26 +117,46 @@ __device__ __forceinline__ void for_each_stage(const Parameters& p, int turn, F 
   } while (++index < p.plan.taps.groups);
 }
 
-template <class T, class Tile>
-__device__ __forceinline__ void load_signal(const Parameters& p, SignalRing ring) {
+// Of one phase of a clip, from that line on.
+__device__ __forceinline__ int count_kept_lines(const Parameters& p, int entry, int phase,
+                                                int line) {
+  if (!p.in.lengths) return INT32_MAX;
+  const unsigned steps = max(p.in.lengths[entry], phase) - phase, phases = p.plan.taps.x_phases;
+  return clamp(int64_t{(steps + phases - 1) / phases} - line, 0, INT32_MAX);
+}
+
+template <class T, class Tile, bool kHasActivators>
+__device__ __forceinline__ void load_signal(const Parameters& p, SignalRing ring, Header& header) {
+  const auto reserve = [&](unsigned bytes, StageNote note) -> LoadBarrier& {
+    LoadBarrier& landed = ring.reserve();
+    if (kHasActivators) header.notes[ring.index] = note;
+    landed.arrive_and_expect_tx(bytes);
+    return landed;
+  };
   p.x.prefetch_map();
   for (int index = blockIdx.x; index < p.schedule.count(); index += gridDim.x) {
     const Work work(p, index);
     const Position& tile = work.tile;
-    const Corner in_y{p.plan.taps.y_phase(work.turn) * int(p.out.n) + tile.column, tile.row,
-                      tile.entry};
     for_each_stage<T>(p, work.turn, [&](const TapGroup& group, int input) {
-      LoadBarrier& landed = ring.reserve(ring.stride);
+      const int first = tile.row + group.line;
+      LoadBarrier& landed = reserve(
+          ring.stride, {input < p.inputs && !p.has_slope ? StageNote::kSignal : StageNote::kOther,
+                        kHasActivators ? count_kept_lines(p, tile.entry, group.phase, first) : 0});
 #pragma unroll 1
       for (int box = 0, line = 0; box < p.plan.signal_boxes;
            ++box, line += p.plan.signal_box_lines) {
         p.x.load(landed, &ring.stage() + line * kLineBytes, group.phase,
-                 {input, tile.row + group.line + line, tile.entry});
+                 {input, first + line, tile.entry});
       }
       ring.advance();
     });
-    p.residuals.load<T, Tile>(ring, in_y);
+    p.staged.load<T, Tile>(
+        ring, p.plan.taps.y_phase(work.turn), {tile.column, tile.row, tile.entry},
+        [&](bool is_primal, unsigned bytes) -> LoadBarrier& {
+          return reserve(bytes, {is_primal ? StageNote::kPrimal : StageNote::kOther});
+        });
   }
+  if (kHasActivators && p.uses_activators) reserve(0, {StageNote::kEnd});
 }
 
 template <class T, class Tile>
@@ -132,45 +184,61 @@ __device__ __forceinline__ void load_weights(const Parameters& p, WeightRing rin
   }
 }
 
-// A layer with a Snake has no upsampling, so its tiles all have the same stages. One with lengths
-// has no stride either. The activators have too few registers for `for_each_stage`.
-template <class T, class Tile>
-__device__ __forceinline__ void activate_signal(const Parameters& p, SignalRing ring,
-                                                Header& header, int activator) {
-  const Taps& taps = p.plan.taps;
-  const int lines = p.plan.signal_boxes * p.plan.signal_box_lines;
+// `prepare(input)` returns the functor `f(stage, note)` for the stages up to the next of the
+// signal, which starts at that input. It is called before they land, so that its own loads cost no
+// time.
+template <class T, class Prepare>
+__device__ __forceinline__ void rewrite_stages(const Parameters& p, Header& header,
+                                               Prepare prepare) {
+  SignalRing ring = signal_ring(p, header);
 #pragma unroll 1
-  for (int index = blockIdx.x; index < p.schedule.count(); index += gridDim.x) {
-    int kept = INT32_MAX;
-    if (p.out.lengths) {
-      const Position tile = p.schedule.at(index);
-      kept = int(p.out.length_of(tile.entry)) - tile.row + taps.before;
-    }
+  for (int input = 0;; input = input + kLineElements<T> < p.inputs ? input + kLineElements<T> : 0) {
+    const auto f = prepare(input);
+    StageNote note;
 #pragma unroll 1
-    for (int group = 0; group < p.loaded_groups; ++group, kept -= taps.halo() + taps.dilation) {
-#pragma unroll 1
-      for (int input = 0; input < p.inputs; input += kLineElements<T>, ring.advance()) {
-        StageSnake<T> snake(p.snake, input, p.inputs);
-        snake.template apply<kActivators<Tile>>(ring.stages + ring.acquire(), lines, kept,
-                                                activator);
-        cute::tma_store_fence();  // wgmma reads through the same proxy as TMA
-        header.activated[ring.index].arrive();
-      }
-    }
-#pragma unroll 1
-    for (int stage = 0; stage < p.residuals.count_stages(); ++stage, ring.advance()) {
-      ring.acquire();
-      header.activated[ring.index].arrive();
-    }
+    do {
+      char* const stage = ring.stages + ring.acquire();
+      note = header.notes[ring.index];
+      if (note.content == StageNote::kEnd) return;
+      if (note.content != StageNote::kOther) f(stage, note);
+      hand_to_consumers(header.activated[ring.index]);
+      ring.advance();
+    } while (note.content != StageNote::kSignal);
   }
 }
 
-// For a consumer. With a Snake, every stage passes through the activators, which keeps them in
-// step.
+template <class T, class Tile, Form kForm>
+__device__ __forceinline__ void run_if_activator(const Parameters& p, Header& header, int warp) {
+  constexpr int kWarps = kActivators<Tile, kForm>, kConsumerWarps = kConsumers * kWarpgroupWarps;
+  const bool is_last_warpgroup = warp >= kWarpgroupWarps + kConsumerWarps;
+  if (!p.uses_activators || !(is_last_warpgroup || (kLoaders <= warp && warp < kWarpgroupWarps)))
+    return;
+  warp -= kLoaders + is_last_warpgroup * kConsumerWarps;
+  const int lines = p.plan.signal_boxes * p.plan.signal_box_lines;
+  if (kForm != Form::kLinearActivated && p.in.snake.alpha) {
+    return rewrite_stages<T>(p, header, [&](int input) {
+      return [&, snake = StageSnake<T>(p.in.snake, input, p.inputs)](char* stage, StageNote note) {
+        snake.template apply<kWarps>(stage, lines, note.kept, warp);
+      };
+    });
+  }
+  rewrite_stages<T>(p, header, [&](int) {
+    return [&](char* stage, StageNote note) {
+      const Activator<T, kWarps> activator{warp};
+      const bool is_primal = kForm == Form::kLinearActivated && note.content == StageNote::kPrimal;
+      if (kForm != Form::kLinear) {
+        activator.rewrite(stage, is_primal ? Tile::kRows : lines, p.activation, is_primal);
+      }
+      activator.clear(stage, lines, note.kept);
+    };
+  });
+}
+
+// For a consumer.
 __device__ __forceinline__ int acquire_signal(const Parameters& p, const SignalRing& ring,
                                               Header& header) {
   const int offset = ring.acquire();
-  if (p.snake.alpha) header.activated[ring.index].wait(ring.phase);
+  if (p.uses_activators) header.activated[ring.index].wait(ring.phase);
   return offset;
 }
 
@@ -222,20 +290,20 @@ __device__ __forceinline__ void multiply_tile(const Parameters& p, float (&sums)
   p.plan.resident ? void(weights.phase = 0) : weights.release_previous();
 }
 
-// One kernel with both epilogues would spill registers.
-template <class T, class Tile, bool kIsLinear>
-__global__ void __launch_bounds__(kBlockThreads<Tile, kIsLinear>, 1)
+template <class T, class Tile, Form kForm>
+__global__ void __launch_bounds__(kBlockThreads<Tile, kForm>, 1)
     conv_kernel(const __grid_constant__ Parameters p) {
   extern __shared__ Header header[];
+  constexpr bool kIsLinear = kForm != Form::kNonlinear,
+                 kHasActivators = kActivators<Tile, kForm> > 0;
   const ForwardPlan& plan = p.plan;
-  char* const stages = reinterpret_cast<char*>(header + 1);
-  SignalRing signal{stages, header->signal, plan.signal.stages, plan.signal.stage_bytes};
-  WeightRing weights{stages + plan.signal.bytes(), header->weights, plan.weights.stages,
+  SignalRing signal = signal_ring(p, *header);
+  WeightRing weights{signal.stages + plan.signal.bytes(), header->weights, plan.weights.stages,
                      plan.weights.stage_bytes};
   const int consumer = consumer_index(), warp = warp_index();
   if (threadIdx.x == 0) {
     for (LoadBarrier& landed : header->residual) landed.init(1);
-    for (auto& activated : header->activated) activated.init(kActivators<Tile> * kWarp);
+    for (auto& activated : header->activated) activated.init(std::max(kActivators<Tile, kForm>, 1));
     header->signal.init(kConsumers * kWarpgroupWarps, signal.count);
   }
   if (threadIdx.x == kWarp) header->weights.init(kConsumers * kWarpgroupWarps, weights.count);
@@ -243,20 +311,21 @@ __global__ void __launch_bounds__(kBlockThreads<Tile, kIsLinear>, 1)
   if (is_consumer) header->biases[consumer].clear();
   __syncthreads();
 
-  using Registers = RegisterShares<kConsumers, kIsLinear ? 40 : 24,
-                                   kBlockThreads<Tile, kIsLinear> / kWarpgroup - kConsumers>;
+  using Registers = RegisterShares<kConsumers, kHasActivators ? 40 : 24,
+                                   kBlockThreads<Tile, kForm> / kWarpgroup - kConsumers>;
   if (!is_consumer) {
     Registers::give_as_producer();
-    if (warp >= 2) {
-      const int activator = warp - 2 - (consumer > 0) * kConsumers * kWarpgroupWarps;
-      if (kIsLinear && p.snake.alpha) activate_signal<T, Tile>(p, signal, *header, activator);
+    if (warp >= kLoaders) {
+      if constexpr (kForm == Form::kLinear) run_if_activator<T, Tile, kForm>(p, *header, warp);
     } else if (cute::elect_one_sync()) {
-      warp == 0 ? load_signal<T, Tile>(p, signal) : load_weights<T, Tile>(p, weights);
+      warp == 0 ? load_signal<T, Tile, kHasActivators>(p, signal, *header)
+                : load_weights<T, Tile>(p, weights);
     }
   } else {
     Registers::take_as_consumer();
     auto* const stagings = reinterpret_cast<Staging*>(weights.stages + plan.weights.bytes());
-    TileEpilogue<T, Tile::kColumns, kStagings, Tile::kBoxes, /*kMayBeGated=*/false, kIsLinear>
+    TileEpilogue<T, Tile::kColumns, kStagings, Tile::kBoxes, /*kMayBeGated=*/false, kIsLinear,
+                 /*kMayRescale=*/kHasActivators>
         epilogue(p.out, p.results, stagings + (warp - kWarpgroupWarps) * plan.stagings,
                  header->biases[consumer], consumer, &header->residual[warp - kWarpgroupWarps]);
     for (int index = blockIdx.x; index < p.schedule.count(); index += gridDim.x) {
@@ -269,12 +338,17 @@ __global__ void __launch_bounds__(kBlockThreads<Tile, kIsLinear>, 1)
         multiply_tile<T, Major::MN>(p, sums, consumer, work.turn, signal, weights, *header);
       }
       if constexpr (kIsLinear) {
-        p.residuals.add<T, Tile>(sums, signal, consumer,
-                                 [&] { return acquire_signal(p, signal, *header); });
+        p.staged.apply<T, Tile, /*kMayHaveSlope=*/kForm == Form::kLinearActivated>(
+            sums, signal, consumer, [&] { return acquire_signal(p, signal, *header); });
       }
       epilogue.finish(sums);
     }
     epilogue.drain();
+  }
+  // Most of these activators' code is for other activations, so it comes last. They ask afresh
+  // which warp they are, or the compiler would move it into the branch above.
+  if constexpr (kHasActivators && kForm != Form::kLinear) {
+    run_if_activator<T, Tile, kForm>(p, *header, fresh_warp_index());
   }
 }
 
@@ -284,25 +358,28 @@ Parameters make_parameters(const ConvArgs& args, const ForwardPlan& plan) {
   const TileShape tile = kForwardTiles[plan.tile];
   const int phases = plan.taps.y_phases;
   Epilogue out = args.out;
-  out.m /= phases;
-  out.y.pitch *= phases, out.z[0].pitch *= phases;
-  for (Matrix& residual : out.residuals) residual.pitch *= phases;
+  out.m = ceil_div(args.y_steps, phases);
+  const int64_t row_steps = std::min<int64_t>(phases, args.y_steps);
+  out.y.pitch *= row_steps, out.z[0].pitch *= row_steps;
+  for (Matrix& residual : out.residuals) residual.pitch *= row_steps;
   const int64_t phase_columns = round_up(args.outputs, tile.columns);
   return {SignalMap::make<Loaded>(args.x, args.batch, args.x_steps, args.window.stride,
                                   plan.signal_box_lines),
           make_tensor_map<Loaded>(args.weights, args.window.taps,
                                   args.transposed ? args.outputs : args.inputs, args.weights.pitch,
                                   plan.weight_box_lines),
-          make_epilogue_maps<T>(out, phases),
-          StagedResiduals::make<T>(out, phases, tile),
+          PartedMaps::make<T>(out, phases, args.y_steps - (out.m - 1) * phases),
+          StagedOperands::make<T>(args, tile),
           Schedule({1, out.batch, out.m, phases * phase_columns}, tile.rows(), tile.columns),
           Divisor<uint32_t>(phase_columns),
           plan,
           int(args.inputs),
           args.transposed,
           out,
-          args.snake,
-          plan.taps.count_groups_in_use()};
+          args.in,
+          args.slope.activation ? args.slope.activation : args.in.activation,
+          bool(args.slope.activation),
+          args.in.exists() || args.slope.activation};
 }
 
 }  // namespace
@@ -313,12 +390,16 @@ void conv1d(Executor stream, const ConvArgs& args) {
   dispatch_float(args.dtype, [&]<class T>() {
     const Parameters parameters = make_parameters<T>(args, plan);
     dispatch_tile<kForwardTiles>(plan.tile, [&]<class Tile>() {
-      const bool is_linear = args.out.is_linear();
-      const Grid grid{std::min(parameters.schedule.count(), multiprocessors),
-                      is_linear ? kBlockThreads<Tile, true> : kBlockThreads<Tile, false>,
-                      size_t(plan.shared_bytes())};
-      launch(is_linear ? conv_kernel<T, Tile, true> : conv_kernel<T, Tile, false>, grid, stream,
-             parameters);
+      const auto run = [&]<Form kForm>() {
+        const Grid grid{std::min(parameters.schedule.count(), multiprocessors),
+                        kBlockThreads<Tile, kForm>, size_t(plan.shared_bytes())};
+        launch(conv_kernel<T, Tile, kForm>, grid, stream, parameters);
+      };
+      switch (form_of(args)) {
+        case Form::kLinear: return run.template operator()<Form::kLinear>();
+        case Form::kLinearActivated: return run.template operator()<Form::kLinearActivated>();
+        case Form::kNonlinear: return run.template operator()<Form::kNonlinear>();
+      }
     });
   });
 }

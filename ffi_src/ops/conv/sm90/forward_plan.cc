@@ -32,24 +32,39 @@ void deepen_rings(ForwardPlan& plan) {
   }
 }
 
-// In cycles.
+// In a multiprocessor's cycles, measured on an H100.
+namespace cost {
+constexpr double kLoadedByte = 1.0 / 32;  // from the L2 cache
+constexpr double kStoredBox = 350;
+constexpr double kSnakeLine = 45;  // for one activator
+}  // namespace cost
+
 double estimate_time(const ConvArgs& args, const ForwardPlan& plan, int multiprocessors) {
   const TileShape tile = kForwardTiles[plan.tile];
   const Taps& taps = plan.taps;
   const int64_t tiles = args.batch * taps.y_phases * ceil_div(args.outputs, tile.columns) *
-                        ceil_div(args.y_steps / taps.y_phases, tile.rows());
+                        ceil_div(ceil_div(args.y_steps, taps.y_phases), tile.rows());
   const double waves = ceil_div(tiles, multiprocessors);
   const double count = ceil_div(taps.count, taps.y_phases);
   const double slices = ceil_div(args.inputs * element_bytes(args), kSliceBytes);
   const double multiplying = count * slices * tile.slice_cycles();
-  const double lines =
-      taps.groups * (tile.rows() + taps.halo()) + !plan.resident * count * tile.columns;
-  const double loading = lines * slices * kSliceBytes / 32;
-  const double epilogue = 350.0 * tile.boxes * ceil_div(tile.columns, kBox);
-  // A pair of activators takes about 22 cycles for a line.
-  const double activated = taps.groups * (tile.rows() + taps.halo()) * count_chunks(args);
-  const double activating = args.snake.alpha ? activated * 45 / count_activators(tile) : 0;
-  return waves * (std::max({multiplying, loading, activating}) + epilogue);
+  const double signal_lines = taps.groups * (tile.rows() + taps.halo());
+  const double lines = signal_lines + !plan.resident * count * tile.columns;
+  const double loading = lines * slices * kSliceBytes * cost::kLoadedByte;
+  double epilogue = cost::kStoredBox * tile.boxes * ceil_div(tile.columns, kBox);
+
+  const int activators = std::max(count_activators(tile, args.out.is_linear()), 1);
+  if (args.slope.activation) {
+    const int64_t across = ceil_div(tile.columns * element_bytes(args), kLineBytes);
+    epilogue += tile.rows() * across * activating_cycles(args.slope.activation, activators);
+  }
+  const double products = std::max(multiplying, loading),
+               activated = signal_lines * count_chunks(args);
+  const double loop =
+      args.in.snake.alpha
+          ? std::max(products, activated * cost::kSnakeLine / activators)
+          : with_activators(products, activated, activating_cycles(args.in.activation, activators));
+  return waves * (loop + epilogue);
 }
 
 }  // namespace
@@ -94,6 +109,8 @@ ForwardPlan choose_forward_plan(const ConvArgs& args, int multiprocessors) {
     // The epilogue stores whole boxes, which would run into the next tile.
     const int columns = kForwardTiles[index].columns;
     if (columns % kBox && columns < args.outputs) continue;
+    const bool needs_activators = args.in.exists() || args.out.rescales();
+    if (needs_activators && !count_activators(kForwardTiles[index], args.out.is_linear())) continue;
     const ForwardPlan plan = plan_forward(args, index);
     if (plan.shared_bytes() > kSharedBytes) continue;
     const double time = estimate_time(args, plan, multiprocessors);

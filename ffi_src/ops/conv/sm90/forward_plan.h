@@ -19,10 +19,13 @@ inline constexpr std::array<TileShape, 10> kForwardTiles{{{2, 192},
                                                           {2, 32},
                                                           {3, 128}}};
 
-// The warps that apply a Snake: the two that the producer has to spare, and one more warpgroup if
-// the sums leave registers for it.
-constexpr int count_activators(TileShape tile) {
-  return tile.boxes * tile.columns < 384 ? 2 + kWarpgroupWarps : 2;
+// The warps that work on the stages as they land: the two that the producer has to spare, and one
+// more warpgroup if the sums leave registers for it. An epilogue that is not linear takes more
+// registers, so its largest tiles have no activators. Nor do those apply a scale or lengths.
+constexpr int count_activators(TileShape tile, bool is_linear) {
+  const int sums = tile.boxes * tile.columns / 2;  // of each thread
+  if (is_linear) return sums < 192 ? 2 + kWarpgroupWarps : 2;
+  return sums <= 128 ? 2 + kWarpgroupWarps : 0;
 }
 
 inline constexpr int kMostSignalStages = 8, kMostWeightStages = 32;

@@ -11,6 +11,7 @@ struct GradientParameters {
   SignalMap x, y_cotangent;
   GradientPlan plan;
   int batch, inputs, outputs;
+  Activation input_activation;
   Matrix weights;
   bool float_result;
   float *bias, *partial_sums, *carries;  // the last two hold a tile for each part, and each block
@@ -45,6 +46,15 @@ struct Part {
     turn = tile / plan.down / plan.across;
     first_chunk = piece * each + min(piece, plan.chunks % pieces);
     last_chunk = first_chunk + each + (piece < plan.chunks % pieces);
+  }
+
+  // The windows of the signal that the tile's slots read.
+  __device__ __forceinline__ int first_window(const GradientPlan& plan) const {
+    return first_slot / plan.taps.group_size;
+  }
+  __device__ __forceinline__ int count_windows(const GradientPlan& plan) const {
+    return ceil_div(min(first_slot + kSlots, plan.slots), plan.taps.group_size) -
+           first_window(plan);
   }
 
   // Where the finished sums of the tile's slot number `index` belong.

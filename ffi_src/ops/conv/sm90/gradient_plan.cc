@@ -6,7 +6,8 @@
 namespace jaxkern::sm90 {
 namespace {
 
-constexpr int kMostHalo = 64;  // each chunk loads it again
+constexpr int kMostHalo = 64;                // each chunk loads it again
+constexpr double kWorthShorterChunks = 0.9;  // of the steps that long ones would sum
 
 // All but the split of the sum.
 GradientPlan lay_out(const WeightGradientArgs& args, int index, int steps, int passes) {
@@ -44,16 +45,33 @@ GradientPlan lay_out(const WeightGradientArgs& args, int index, int steps, int p
       .carries = false};
 }
 
-// In cycles.
-double estimate_time(const GradientPlan& plan, int multiprocessors) {
+// In a multiprocessor's cycles, measured on an H100.
+namespace cost {
+constexpr double kLoadedByte = 1.0 / 44;  // from the L2 cache
+constexpr double kChunk = 10;
+constexpr double kFinishedSum = 0.1, kSumSetAside = 0.012;
+// The second kernel, which adds the parts: its launch, and each of the sums that the GPU reads.
+constexpr double kAddingLaunch = 4000, kAddedSum = 2.8e-3;
+}  // namespace cost
+
+double estimate_time(const WeightGradientArgs& args, const GradientPlan& plan,
+                     int multiprocessors) {
   const TileShape tile = kGradientTiles[plan.tile];
+  const double multiplying = plan.steps / kSliceLines * tile.slice_cycles();
+  const double loading = plan.ring.stage_bytes * cost::kLoadedByte;
+  const int signal_lines =
+      plan.ring.stage_bytes / kLineBytes - ceil_div(tile.columns, kBox) * plan.steps;
+  const double activating = activating_cycles(args.input_activation, kGradientActivators);
   const double chunk =
-      std::max(plan.steps / 16 * tile.slice_cycles(), plan.ring.stage_bytes / 44.0) + 10;
+      with_activators(std::max(multiplying, loading), signal_lines, activating) + cost::kChunk;
   const double sums = tile.rows() * tile.columns;
-  const double whole = plan.whole / multiprocessors * (plan.chunks * chunk + 0.1 * sums);
-  const double split = ceil_div(plan.rest * plan.splits, multiprocessors) *
-                       (ceil_div(plan.chunks, plan.splits) * chunk + 0.012 * sums);
-  return whole + split + (plan.splits > 1 ? 4000 + 2.8e-3 * plan.rest * plan.splits * sums : 0);
+  const int parts = plan.rest * plan.splits;
+  const double whole =
+      plan.whole / multiprocessors * (plan.chunks * chunk + cost::kFinishedSum * sums);
+  const double split = ceil_div(parts, multiprocessors) *
+                       (ceil_div(plan.chunks, plan.splits) * chunk + cost::kSumSetAside * sums);
+  const double adding = plan.splits > 1 ? cost::kAddingLaunch + cost::kAddedSum * parts * sums : 0;
+  return whole + split + adding;
 }
 
 }  // namespace
@@ -63,9 +81,11 @@ GradientPlan choose_gradient_plan(const WeightGradientArgs& args, int passes, in
   double least = std::numeric_limits<double>::infinity();
   for (int index = 0; index < int(kGradientTiles.size()); ++index) {
     const TileShape tile = kGradientTiles[index];
+    // Long chunks have less halo, and short ones less padding at the end of a short clip.
     GradientPlan plan = lay_out(args, index, 2 * kBox, passes);
-    if (plan.ring.stages < 3 || plan.chunks_per_clip == 1)
-      plan = lay_out(args, index, kBox, passes);
+    const GradientPlan shorter = lay_out(args, index, kBox, passes);
+    const bool pads_less = shorter.chunks_per_clip < kWorthShorterChunks * 2 * plan.chunks_per_clip;
+    if (plan.ring.stages < 3 || plan.chunks_per_clip == 1 || pads_less) plan = shorter;
     if (plan.ring.stages < 2) continue;
 
     // The tiles that fill whole waves are not split.
@@ -77,7 +97,7 @@ GradientPlan choose_gradient_plan(const WeightGradientArgs& args, int passes, in
     const int most =
         clamp(std::min<int64_t>(room, 2 * multiprocessors) / plan.rest, 1, plan.chunks);
     for (plan.splits = 1; plan.splits <= most; ++plan.splits) {
-      const double time = estimate_time(plan, multiprocessors);
+      const double time = estimate_time(args, plan, multiprocessors);
       if (time < least) best = plan, least = time;
     }
   }

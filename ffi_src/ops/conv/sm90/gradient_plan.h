@@ -15,7 +15,9 @@ namespace jaxkern::sm90 {
 inline constexpr std::array<TileShape, 5> kGradientTiles{
     {{2, 192}, {4, 96}, {2, 128}, {2, 96}, {2, 64}}};
 
+inline constexpr int kSliceLines = 16;  // the steps that one product sums
 inline constexpr int kMostGradientStages = 8;
+inline constexpr int kGradientActivators = kWarpgroupWarps - 1;  // the producer's spare warps
 inline constexpr int kGradientHeaderBytes = 5120;  // for the barriers and the constant operands
 
 // Tensor cores truncate as they accumulate, a bias that grows with the sum's length. So after this

@@ -1,4 +1,5 @@
-// One launch splits both operands, at the speed of memory. A thread takes 8 elements.
+// One launch splits both operands, and applies any activation to x, at the speed of memory. A
+// thread takes 8 elements.
 #include "jaxkern/cuda/launch.cuh"
 #include "ops/conv/sm90/high_and_low.h"
 
@@ -13,6 +14,7 @@ struct Split {
   const Floats* from;
   Halves* to;
   int64_t vectors;  // of each part
+  Activation activation;
 };
 
 __global__ void __launch_bounds__(kThreads) split_kernel(Split first, Split second) {
@@ -20,7 +22,14 @@ __global__ void __launch_bounds__(kThreads) split_kernel(Split first, Split seco
   const Split split = index < first.vectors ? first : second;
   if (index >= first.vectors) index -= first.vectors;
   if (index >= split.vectors) return;
-  const Floats loaded[] = {split.from[2 * index], split.from[2 * index + 1]};
+  Floats loaded[] = {split.from[2 * index], split.from[2 * index + 1]};
+  dispatch_activation(split.activation, [&](auto f) {
+#pragma unroll
+    for (Floats& four : loaded) {
+#pragma unroll
+      for (int i = 0; i < Floats::kSize; ++i) four[i] = f(four[i]).value;
+    }
+  });
   Halves high, low;
 #pragma unroll
   for (int i = 0; i < Halves::kSize; ++i) {
@@ -36,16 +45,17 @@ __global__ void __launch_bounds__(kThreads) split_kernel(Split first, Split seco
 }  // namespace
 
 WeightGradientArgs split_into_high_and_low(Executor stream, WeightGradientArgs args) {
-  const auto place = [&](Matrix& signal, int64_t steps) {
+  const auto place = [&](Matrix& signal, int64_t steps, Activation activation) {
     const int64_t vectors = args.batch * steps * signal.pitch / Halves::kSize;
     const Split split{static_cast<Floats*>(signal.data), args.workspace.take<Halves>(2 * vectors),
-                      vectors};
+                      vectors, activation};
     signal = {split.to, signal.pitch, steps * signal.pitch};
     return split;
   };
-  const Split x = place(args.x, args.x_steps), g = place(args.y_cotangent, args.y_steps);
+  const Split x = place(args.x, args.x_steps, args.input_activation);
+  const Split g = place(args.y_cotangent, args.y_steps, {});
   launch(split_kernel, {ceil_div(x.vectors + g.vectors, kThreads), kThreads}, stream, x, g);
-  args.dtype = DType::kBFloat16;
+  args.dtype = DType::kBFloat16, args.input_activation = {};
   return args;
 }
 

@@ -27,14 +27,17 @@ inline bool supports(const Convolution& c, std::initializer_list<Matrix> others)
 inline bool supports(const Convolution& c, const Matrix& weights, const Epilogue& out) {
   const auto& [first, second, third] = out.residuals;
   return supports(c, {weights, out.y, out.z[0], out.bias[0], first, second, third}) &&
-         (out.is_linear() || (out.residual_count <= 1 && !out.rescales()));
+         (out.is_linear() || out.residual_count <= 1);
 }
 
-// Upsampling must give every phase as many steps. TF32 is read only along the sum.
+// TF32 is read only along the sum. What follows a clip's length may be NaN, so a box of x must not
+// then run on into the next phase.
 inline bool supports(const ConvArgs& args) {
-  return supports(args, args.weights, args.out) && args.y_steps % args.window.upsampling == 0 &&
-         (args.dtype != DType::kFloat32 || args.transposed) &&
-         (!args.snake.alpha || (args.window.upsampling == 1 && args.out.is_linear()));
+  return supports(args, args.weights, args.out) &&
+         (!args.in.lengths || args.window.stride == 1 || args.inputs % kBox == 0) &&
+         (args.dtype != DType::kFloat32 || args.transposed) && args.in.activation.keeps_zero() &&
+         (!args.slope.activation ||
+          (args.out.is_linear() && !args.in.exists() && supports(args, {args.slope.primal})));
 }
 
 // The anti-aliased kernel holds all the channels of a tile, and a table of its slices.
@@ -59,6 +62,7 @@ inline bool supports(const WeightGradientArgs& args) {
                          args.batch * args.y_steps * args.outputs;
   return supports(args, {args.y_cotangent, args.weights, {args.bias, 0, 0}}) &&
          (args.window.stride == 1 || args.inputs % kBox == 0) &&
+         args.input_activation.keeps_zero() &&
          (args.dtype != DType::kFloat32 || copies <= args.workspace.room<float>());
 }
 

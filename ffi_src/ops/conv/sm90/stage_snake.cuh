@@ -23,7 +23,7 @@ class StageSnake {
   // `lines` is a multiple of 8. Those from number `kept` on become zeros. No other warp hides an
   // activator's latencies, so each turn of the loop starts the sines that the next will use.
   template <int kActivators>
-  __device__ __forceinline__ void apply(char* stage, int lines, int kept, int activator) {
+  __device__ __forceinline__ void apply(char* stage, int lines, int kept, int activator) const {
     const auto boundary = [&](unsigned run) { return lines / 8u * run / (kActivators / 2) * 8; };
     const int first = boundary(activator / 2), end = boundary(activator / 2 + 1);
     const int lane = threadIdx.x % kWarp, own_line = activator % 2 * kOwnLines + lane / kLineLanes;

@@ -20,7 +20,7 @@ struct TapGroup {
 
 struct Taps {
   int count, period, dilation, before;
-  int y_phases;  // each of which has its own classes
+  int x_phases, y_phases;  // each of the latter has its own classes
   int groups_per_class, group_size;
   int groups;  // for each phase of y
   bool flipped;
@@ -30,6 +30,7 @@ struct Taps {
         period(w.stride * w.upsampling),
         dilation(w.dilation),
         before(w.before),
+        x_phases(w.stride),
         y_phases(w.upsampling),
         groups_per_class(ceil_div(ceil_div(count, period), 1 + most_halo / dilation)),
         group_size(ceil_div(ceil_div(count, period), groups_per_class)),
@@ -54,13 +55,6 @@ struct Taps {
     const int step = y_phase(turn) + first * dilation - before, phase = modulo(step);
     const int remaining = std::max(count - first + period - 1, 0) / period;
     return {first, std::min(remaining, group_size), phase, (step - phase) / period};
-  }
-
-  // For the first phase of y.
-  int count_groups_in_use() const {
-    int used = 0;
-    for (int index = 0; index < groups; ++index) used += group(0, index).count > 0;
-    return used;
   }
 
   // Where the weights hold a group's tap number `index`. Past the last, that is outside them.

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <array>
 
-#include "jaxkern/portable.h"
+#include "jaxkern/activations.h"
 #include "sm90/box.h"
 
 namespace jaxkern::sm90 {
@@ -36,6 +36,24 @@ void dispatch_tile(size_t index, F&& f) {
     if (index > kIndex) return dispatch_tile<kTiles, kIndex + 1>(index, f);
     f.template operator()<StaticTile<kTiles[kIndex].boxes, kTiles[kIndex].columns>>();
   }
+}
+
+// Whether activators have a fast form of it. A smaller slope has no 16-bit parts.
+JAXKERN_INLINE bool is_rectifier(const Activation& activation) {
+  const float slope = activation.negative_slope;
+  return activation == Activation::kRelu ||
+         (activation == Activation::kLeakyRelu && 0x1p-10f <= slope && slope <= 1);
+}
+
+// The cycles for each line, when so many activators share the work. Measured on an H200.
+inline double activating_cycles(const Activation& activation, int activators) {
+  return (!activation ? 0 : is_rectifier(activation) ? 18.0 : 90.0) / activators;
+}
+
+// Activators work beside the products, but take some of shared memory's bandwidth from them.
+inline double with_activators(double cycles, double lines, double cycles_for_each) {
+  constexpr double kSharedCycles = 1.5;  // to read and write a line, less what products leave idle
+  return std::max(cycles + (cycles_for_each > 0) * kSharedCycles * lines, cycles_for_each * lines);
 }
 
 struct RingShape {

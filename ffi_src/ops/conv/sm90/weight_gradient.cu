@@ -7,8 +7,11 @@
 // One block stays on each multiprocessor: a producer thread, and two consumers that share a tile's
 // slots. Tiles that do not fill a wave are split in time, and a second kernel adds their parts in
 // order, so the bits never vary. Tensor cores bound wide layers, and memory narrow ones.
+//
+// If x has an activation, the producer's other three warps apply it to each window as it lands.
 #include <bit>
 
+#include "ops/conv/sm90/activators.cuh"
 #include "ops/conv/sm90/gradient_part.cuh"
 #include "ops/conv/sm90/gradient_sums.cuh"
 #include "ops/conv/sm90/high_and_low.h"
@@ -20,12 +23,11 @@
 namespace jaxkern::sm90 {
 namespace {
 
-constexpr int kSliceLines = 16;
-
 // The ring's stages follow it. Each has the cotangent's boxes, then the windows.
 struct alignas(1024) Header {
   uint32_t ones[kSliceLines * kLineBytes / 4], zeros[kSliceLines * kLineBytes / 4];
   RingBarriers<kMostGradientStages> barriers;
+  cutlass::arch::ClusterBarrier activated[kMostGradientStages];
 };
 static_assert(sizeof(Header) == kGradientHeaderBytes);
 
@@ -40,10 +42,7 @@ __device__ __forceinline__ void load_chunks(const GradientParameters& p, ChunkRi
   const int lane = threadIdx.x, box_bytes = plan.steps * kLineBytes;
   for (int index = blockIdx.x; index < plan.parts(); index += gridDim.x) {
     const Part<Tile> part(plan, index);
-    const int first_window = part.first_slot / plan.taps.group_size;
-    const int windows =
-        ceil_div(min(part.first_slot + part.kSlots, plan.slots), plan.taps.group_size) -
-        first_window;
+    const int first_window = part.first_window(plan), windows = part.count_windows(plan);
     const bool is_signal = lane >= kBoxes;
     int phase = plan.taps.y_phase(part.turn), channel = part.column + lane * kBox, line = 0;
     int offset = lane * box_bytes;
@@ -68,13 +67,32 @@ __device__ __forceinline__ void load_chunks(const GradientParameters& p, ChunkRi
   }
 }
 
+template <class T, class Tile>
+__device__ __forceinline__ void activate_windows(const GradientParameters& p, ChunkRing ring,
+                                                 Header& header, int warp) {
+  const GradientPlan& plan = p.plan;
+  const Activator<T, kGradientActivators> activator{warp};
+  char* const windows = ring.stages + ceil_div(Tile::kColumns, kBox) * plan.steps * kLineBytes;
+#pragma unroll 1
+  for (int index = blockIdx.x; index < plan.parts(); index += gridDim.x) {
+    const Part<Tile> part(plan, index);
+    const int lines = part.count_windows(plan) * plan.window_lines;
+#pragma unroll 1
+    for (int left = part.last_chunk - part.first_chunk; left > 0; --left, ring.advance()) {
+      activator.rewrite(windows + ring.acquire(), lines, p.input_activation);
+      hand_to_consumers(header.activated[ring.index]);
+    }
+  }
+}
+
 // A consumer's sums over some chunks. One chunk's products stay in flight while the next start.
 template <class T, class Tile>
-__device__ __forceinline__ void multiply_chunks(const GradientPlan& plan, const Header& header,
+__device__ __forceinline__ void multiply_chunks(const GradientParameters& p, const Header& header,
                                                 float (&sums)[Tile::kBoxes][Tile::kColumns / 2],
                                                 int first_slot, int consumer, int first_chunk,
                                                 int last_chunk, ChunkRing& ring) {
   using Operand = Descriptor<Major::MN>;
+  const GradientPlan& plan = p.plan;
   const int box_bytes = plan.steps * kLineBytes, size = plan.taps.group_size;
   const int mine = first_slot + consumer * Tile::kBoxes;
   const int slot = mine + threadIdx.x % Tile::kBoxes;  // each lane places one box
@@ -91,6 +109,7 @@ __device__ __forceinline__ void multiply_chunks(const GradientPlan& plan, const 
 #pragma unroll 1
   do {
     const Operand stage = stages + ring.acquire();
+    if (p.input_activation) header.activated[ring.index].wait(ring.phase);
     int line = 0;
 #pragma unroll 1
     do {
@@ -132,7 +151,7 @@ __device__ __forceinline__ void sum_part(const GradientParameters& p, const Head
     for (int i = 0; i < Tile::kBoxes * Tile::kColumns / 2; ++i)
       sums[2 * i / Tile::kColumns][i % (Tile::kColumns / 2)] = 0;
     last = min(first + segment, part.last_chunk);
-    multiply_chunks<T, Tile>(plan, header, sums, part.first_slot, consumer, first, last, ring);
+    multiply_chunks<T, Tile>(p, header, sums, part.first_slot, consumer, first, last, ring);
     const bool is_first = first == part.first_chunk, is_last = last == part.last_chunk;
     if (is_split || !is_first || !is_last) {
       float* const carry = p.carries + blockIdx.x * part.kSums;
@@ -157,7 +176,10 @@ __global__ void __launch_bounds__(kThreads, 1)
     weight_gradient_kernel(const __grid_constant__ GradientParameters p) {
   extern __shared__ Header header[];
   const int consumer = consumer_index();
-  if (threadIdx.x == 0) header->barriers.init(kConsumers * kWarpgroupWarps);
+  if (threadIdx.x == 0) {
+    for (auto& activated : header->activated) activated.init(kGradientActivators);
+    header->barriers.init(kConsumers * kWarpgroupWarps);
+  }
   for (unsigned i = threadIdx.x; i < std::size(header->ones); i += kThreads) {
     header->ones[i] = Element<T>::pack(1, 1), header->zeros[i] = 0;
   }
@@ -169,7 +191,11 @@ __global__ void __launch_bounds__(kThreads, 1)
   using Registers = RegisterShares<kConsumers, 40>;
   if (consumer < 0) {
     Registers::give_as_producer();
-    if (threadIdx.x < kWarp) load_chunks<Tile>(p, ring);
+    if (const int warp = warp_index(); warp == 0) {
+      load_chunks<Tile>(p, ring);
+    } else if (p.input_activation) {
+      activate_windows<T, Tile>(p, ring, *header, warp - 1);
+    }
   } else {
     Registers::take_as_consumer();
     for (int index = blockIdx.x; index < p.plan.parts(); index += gridDim.x) {
@@ -192,6 +218,7 @@ void launch_plan(Executor stream, WeightGradientArgs args, const GradientPlan& p
       int(args.batch),
       int(args.inputs),
       int(args.outputs),
+      args.input_activation,
       args.weights,
       args.float_result,
       args.bias,

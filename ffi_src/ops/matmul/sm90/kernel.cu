@@ -174,7 +174,7 @@ Parameters make_parameters(const MatmulArgs& args, Plan plan) {
     for (int side = 0; side < out.sides(); ++side) {
       p.b[side] = operand(args.b[side], args.k, out.n, args.b_transposed, b_lines);
     }
-    p.results = make_epilogue_maps<T>(out);
+    p.results = EpilogueMaps::make<T>(out, out.m, out.n);
     p.a_transposed = args.a_transposed, p.b_transposed = args.b_transposed;
     p.a_batched = args.a.batch_stride, p.b_batched = args.b[0].batch_stride;
   }

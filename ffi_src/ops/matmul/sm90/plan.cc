@@ -124,6 +124,8 @@ double total_time(const MatmulArgs& args, Plan plan, int multiprocessors) {
                 : Tile::kIsDeferred
                     ? waves * (cost::kTileStart + overlapped(loop, cost::kDeferredShare * epilogue))
                     : waves * (cost::kTileStart + loop + epilogue);
+  // The first tile's loop overlaps no epilogue. That matters where one is long, as it is to save z.
+  if (Tile::kPingPong && out.z[0].data) time -= overlapped(loop, epilogue) - loop;
 
   // Thin tiles come too late to find a in the cache.
   const double width = out.n * out.sides(),

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import torch_reference as reference
+from convolutions import rounding
 from jaxkern import anti_alias_snake, conv1d, snake, snake_conv1d
-from jaxkern.ops.snake_conv.apply import snake_convolve
 from support import (
     CONVOLUTION_SIZES,
     FLOATS,
@@ -29,11 +29,6 @@ both_snakes = pytest.mark.parametrize("anti_alias", [False, True], ids=["plain",
 floats = pytest.mark.parametrize("dtype", FLOATS)
 FUSED = {False: {"snake_conv1d"}, True: {"anti_alias_snake_conv1d"}}
 APART = {False: {"snake", "conv1d"}, True: {"anti_alias_snake", "conv1d"}}
-
-
-def rounding(dtype):
-    """Of the activated signal. Tensor cores read float32 as TF32, which has float16's bits."""
-    return float(jnp.finfo("float16").eps if dtype == "float32" else jnp.finfo(dtype).eps / 2)
 
 
 @dataclass
@@ -237,10 +232,7 @@ def test_the_epilogue_takes_a_mean(rng, dtype, steps, channels, count):
 
     @jax.jit
     def mean(operands, residual, addends):
-        return snake_convolve(
-            *operands, anti_alias=True, log_scale=False, lengths=None, bias=bias, residual=residual,
-            addends=addends, scale=0.3, implementation="ffi", snake_implementation="ffi",
-        )  # fmt: skip
+        return case.ours(*operands, bias, (residual, *addends), scale=0.3)
 
     total = sum(map(wide, addends), reference.value(case.torch, *operands, bias, residual))
     assert_close(mean(operands, residual, addends), 0.3 * total, rounding(dtype))
@@ -313,8 +305,6 @@ def test_empty_input(anti_alias, sizes):
         ({"log_scale": "yes"}, TypeError, "log_scale must be True or False"),
         ({"lengths": [1, 2, 3]}, ValueError, r"lengths must have shape \(2,\)"),
         ({"lengths": [1.0, 2.0]}, TypeError, "lengths must have an integer dtype"),
-        ({"lengths": [1, 2], "stride": 2}, ValueError, "keeps the length"),
-        ({"lengths": [1, 2], "padding": "VALID"}, ValueError, "keeps the length"),
         ({"residual": np.ones((2, 9, 3))}, ValueError, "residual must have shape"),
         ({"implementation": "cuda"}, ValueError, "implementation must be one of"),
         ({"groups": 2, "kernel": np.ones((3, 2, 4))}, NotImplementedError, "kernel for groups"),

@@ -1,0 +1,201 @@
+"""The kernel for any dense layer, and for its signal's gradient: sm90/forward.cu."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.core import ShapedArray
+
+from jaxkern._core.custom_call import call_target
+from jaxkern._core.manifest import Target
+from jaxkern._core.platforms import Hardware
+from jaxkern.ops.activations import attributes_of
+from jaxkern.ops.conv.folding import count_lines, pad_axis, resize
+from jaxkern.ops.conv.kernels.layout import (
+    ALIGNMENT,
+    BOX,
+    Layout,
+    cheapest_layout,
+    fills_gpu,
+    has_short_clips,
+    pack_clips,
+    packed_periods,
+    packing_pays,
+    pad_to,
+    product_cycles,
+    round_up,
+    unfolded_layout,
+)
+from jaxkern.ops.conv.layer import Layer, Operands
+from jaxkern.ops.conv.window import Window
+
+TARGET, SNAKE_TARGET = Target("conv1d").full_name(), Target("snake_conv1d").full_name()
+MAX_RESIDUALS = 3  # that it adds, or one after an activation
+SLICE_BYTES = SECTOR_BYTES = 32
+
+# In cycles of one multiprocessor: for each tap of a box of 64 lines; then for each line.
+TAP_CYCLES, STORED_BOX_CYCLES, LINE_CYCLES = 40, 2.7, 4
+# With so many lines and multiply-adds, a layer takes ten times as long as a pass over its weights.
+LONG_LINES, LONG_LAYER = 16384, 5 * 10**9
+# Each tile of outputs activates x again. Past so many outputs, a pass of its own is faster. One
+# tap's products hide less of a Snake.
+MAX_SNAKE_OUTPUTS, MAX_SNAKE_OUTPUTS_OF_ONE_TAP, MAX_EXPONENTIAL_OUTPUTS = 512, 384, 256
+# A ReLU costs only shared memory's bandwidth. That shows with so many inputs and outputs,
+# unless the layer has so many taps for each load of x, and so many lines.
+DEEP_INPUTS, WIDE_OUTPUTS, HIDING_TAPS, HIDING_LINES = 512, 1024, 3, 2048
+NARROW_OUTPUTS = 16  # TMA is slow on weights with such short lines
+
+
+def pays(hardware: Hardware, window: Window, x: ShapedArray, y: ShapedArray) -> bool:
+    """XLA runs a narrow layer with one tap as a product, with no copies to pad its channels. cuDNN
+    runs many short clips as they are, unless there is upsampling or dilation."""
+    channels = x.shape[-1], y.shape[-1]
+    is_padded = any(count % ALIGNMENT for count in channels)
+    if y.size == 0 or (
+        is_padded and window.taps == window.period == 1 and max(channels) <= 2 * BOX
+    ):
+        return False
+    if not has_short_clips(window, y.shape):
+        return True
+    if window.upsampling == window.dilation == 1:
+        return not fills_gpu(hardware, window, y.shape, BOX)
+    return packing_pays(hardware, window, y.shape)
+
+
+def takes_lengths(operands: Operands, layer: Layer) -> bool:
+    """They count lines, so the layer cannot be folded. With a period, that may cost copies. And a
+    box of x must not run on into the next phase, which may hold NaN."""
+    if layer.window.period == 1:
+        return True
+    layout = _fastest_layout(operands, layer)
+    return not layout.folding and (layer.window.stride == 1 or layout.inputs % BOX == 0)
+
+
+def takes_input_activation(operands: Operands, layer: Layer) -> bool:
+    """Whether it can apply x's activation, and is faster for it. It activates the padding too."""
+    if layer.snake and layer.snake.anti_alias:
+        return False
+    if (named := layer.named_input_activation) and not named.keeps_zero:
+        return False
+    window, (*steps, inputs) = layer.window, operands.x.shape
+    outputs, lines = layer.outputs(operands.kernel) * window.upsampling, math.prod(steps)
+    if named and named.is_piecewise_linear:
+        is_long = not isinstance(lines, int) or lines >= HIDING_LINES
+        is_hidden = is_long and window.taps >= HIDING_TAPS * window.period
+        return inputs < DEEP_INPUTS or outputs < WIDE_OUTPUTS or is_hidden
+    if named:
+        return outputs <= MAX_EXPONENTIAL_OUTPUTS
+    # With lengths, a separate Snake would also need a pass to clear the padding.
+    most = MAX_SNAKE_OUTPUTS if window.taps > 1 else MAX_SNAKE_OUTPUTS_OF_ONE_TAP
+    return outputs <= most or operands.x_lengths is not None
+
+
+def call(hardware: Hardware, operands: Operands, layer: Layer) -> list[Array]:
+    x, kernel = operands.x, operands.kernel
+    layout = _fastest_layout(operands, layer)
+    if operands.has_lengths and layout.folding:
+        layout = unfolded_layout(layer.window, x.shape[-1], layer.outputs(kernel))
+
+    # Tensor cores read TF32 only along the sum.
+    transposed = x.dtype == jnp.float32 or (layer.transposed and not layout.folding)
+    transposed |= layout.outputs <= NARROW_OUTPUTS and layout.outputs != layer.outputs(kernel)
+    weights = layout.arrange_kernel(layer.inputs_first(kernel))
+    weights = weights.mT if transposed else weights
+    attributes: dict[str, Any] = {"transposed": transposed}
+    lines = math.prod(x.shape[:-2]) * layer.length // (layout.y_steps * layout.window.upsampling)
+    if spare := _spare_columns(weights, lines, are_copied=weights.size != kernel.size):
+        weights, attributes["spare"] = pad_axis(weights, 2, 0, spare), spare
+    if layer.transposed and layer.scale == 1 and operands.bias is None and not operands.residuals:
+        attributes["is_gradient"] = True  # for `accumulation`
+    target = SNAKE_TARGET if layer.snake else TARGET
+    return call_in_layout(hardware, target, layout, weights, operands, layer, **attributes)
+
+
+def call_in_layout(
+    hardware: Hardware,
+    target: str,
+    layout: Layout,
+    weights: Array,
+    operands: Operands,
+    layer: Layer,
+    **attributes: Any,
+) -> list[Array]:
+    """Arranges all but the `weights`, which take the kernel's place, in binding.cc's order."""
+    shape = (*operands.x.shape[:-2], layer.length, layer.outputs(operands.kernel))
+    x = layout.arrange_x(operands.x)
+
+    window, clips, lines = layout.window, x.shape[0], count_lines(layer.length, layout.y_steps)
+    y_shape = clips, lines, layout.outputs
+    has_ends = operands.has_lengths or (layer.snake and layer.snake.anti_alias)
+    if not has_ends and (periods := packed_periods(hardware, window, x.shape[1], y_shape)):
+        x, lines = pack_clips(x, periods * window.stride), periods * window.upsampling
+        y_shape = 1, clips * lines, layout.outputs
+
+    def like_y(signal: Array) -> Array:
+        return pad_to(layout.arrange_y(signal), 1, lines).reshape(y_shape)
+
+    arranged = [x, weights]
+    if operands.bias is not None:
+        arranged.append(pad_to(jnp.tile(operands.bias, layout.y_steps), 0, layout.outputs))
+    arranged += map(like_y, operands.residuals)
+    if len(operands.residuals) > 1 or layer.scale != 1:
+        attributes |= {"addends": len(operands.residuals[1:]), "scale": layer.scale}
+    if operands.y_lengths is not None:
+        arranged.append(operands.y_lengths.reshape(clips))
+        attributes["has_lengths"] = True
+    if layer.snake:
+        for parameter in (operands.alpha, operands.beta):
+            arranged.append(pad_to(jnp.tile(parameter, layout.x_steps), 0, layout.inputs))
+        attributes["log_scale"] = layer.snake.log_scale
+    if layer.named_input_activation:
+        attributes |= attributes_of(layer.named_input_activation, "input_")
+    if operands.x_lengths is not None:
+        arranged.append(operands.x_lengths.reshape(clips))
+        attributes["has_input_lengths"] = True
+    if layer.slope:
+        arranged.append(like_y(operands.primal))
+        attributes |= attributes_of(layer.slope.activation, "slope_")
+
+    results = call_target(
+        target,
+        [jax.ShapeDtypeStruct(y_shape, x.dtype)] * (1 + layer.save),
+        *arranged,
+        **layout.attributes,
+        **attributes,
+        **attributes_of(layer.activation),
+        bias=operands.bias is not None,
+        residual=bool(operands.residuals),
+        save=layer.save,
+    )
+    unpacked = (result.reshape(clips, lines, layout.outputs) for result in results)
+    trimmed = (pad_to(result, 2, layout.y_steps * shape[-1]) for result in unpacked)
+    return [resize(result, (clips, *shape[-2:])).reshape(shape) for result in trimmed]
+
+
+def _fastest_layout(operands: Operands, layer: Layer) -> Layout:
+    def cycles(layout: Layout) -> float:
+        w = layout.window
+        slices = max(math.ceil(layout.inputs * operands.x.dtype.itemsize / SLICE_BYTES), 2)
+        tap = slices * product_cycles(round_up(layout.outputs, 32)) + TAP_CYCLES
+        stored_boxes = w.upsampling * math.ceil(layout.outputs / BOX)
+        return w.taps * tap / BOX + STORED_BOX_CYCLES * stored_boxes + LINE_CYCLES
+
+    # Narrow phases are better folded or padded than left in a box that is mostly the next one's.
+    channels = operands.x.shape[-1], layer.outputs(operands.kernel)
+    unit = ALIGNMENT if channels[0] > 2 * BOX else BOX
+    return cheapest_layout(unfolded_layout(layer.window, *channels, unit), *channels, cycles)
+
+
+def _spare_columns(weights: Array, lines: Any, *, are_copied: bool) -> int:
+    """The zeros to add to each line of the weights, for a result of so many lines in all.
+
+    TMA is slow on lines that start in the middle of a sector, and each tile loads all the weights.
+    But padding takes a pass over them, unless they `are_copied` anyway.
+    """
+    columns = weights.shape[-1]
+    is_slow = columns > BOX and columns * weights.dtype.itemsize % SECTOR_BYTES
+    long_lines = max(LONG_LINES, LONG_LAYER / (weights.size or 1))
+    is_long = not isinstance(lines, int) or lines >= long_lines
+    return -columns % BOX if is_slow and (is_long or are_copied) else 0
