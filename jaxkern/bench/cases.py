@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 import jaxkern
 from jaxkern._core.primitive import Implementation
-from jaxkern.bench import convolutions, dac, layers, products, snake_convolutions, vocoder
+from jaxkern.bench import convolutions, dac, hifigan, layers, products, snake_convolutions, vocoder
 from jaxkern.bench.case import TRAINING, Case, Input, Mode
 
 DTYPES = (jnp.float32, jnp.bfloat16)
@@ -270,6 +270,7 @@ SUITES = {
         lambda: map(snake_convolutions.quick, TRAINING),
     ),
     "dac": Suite(None, dac.gpu_table, lambda: [dac.decoder(8, jnp.float32, channels=128)]),
+    "hifigan": Suite(None, hifigan.gpu_table, hifigan.cpu_table),
     "layers": Suite(None, layers.table, lambda: layers.table()[:1]),
     "misaligned": Suite(None, partial(_misaligned_table, 20000), partial(_misaligned_table, 1000)),
     "scaling": Suite(None, partial(_scaling_table, 16), partial(_scaling_table, 2)),
