@@ -3,6 +3,7 @@
 import os
 import shutil
 import tempfile
+import zlib
 
 import hypothesis
 import jax
@@ -30,6 +31,35 @@ hypothesis.settings.load_profile("jaxkern")
 
 
 CACHE_KEY = jax.make_user_context(None)  # JAX's caches tell its values apart
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--half",
+        type=int,
+        choices=[0, 1],
+        help="of the tests of the op table's rows. Each half has every row and every such test.",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    """CI gives the oldest JAX and the newest a half each, like the two colours of a chessboard."""
+    if (half := config.getoption("half", None)) is None:
+        return
+    from op_table import ROWS
+
+    rank = {row.name: index for index, row in enumerate(ROWS)}
+
+    def is_kept(item):
+        params = dict(item.callspec.params) if hasattr(item, "callspec") else {}
+        row = params.pop("row", None)
+        name = row.split()[0] if isinstance(row, str) else getattr(row, "name", None)
+        if name not in rank or item.path.name == "test_overlap.py":  # which differs by version
+            return True
+        words = [item.originalname, *(value for value in params.values() if type(value) is str)]
+        return (rank[name] + zlib.crc32(" ".join(words).encode())) % 2 == half
+
+    items[:] = filter(is_kept, items)
 
 
 def pytest_configure(config):
