@@ -33,9 +33,9 @@ def decode(params: Mapping[str, Array], x: Array, strides: Sequence[int], **opti
     x = jaxkern.conv1d(x, params["conv1.weight"], bias=params["conv1.bias"], **options)
     for i, stride in enumerate(strides):
         kernel, bias = (params[f"block.{i}.conv_t1.{key}"] for key in ("weight", "bias"))
-        snake, padding = jaxkern.Snake(params[f"block.{i}.snake1.alpha"]), (stride + 1) // 2
+        x = jaxkern.snake(x, params[f"block.{i}.snake1.alpha"], **options)
         x = jaxkern.conv_transpose1d(
-            x, kernel, stride=stride, input_activation=snake, bias=bias, padding=padding, **options
+            x, kernel, stride=stride, bias=bias, padding=(stride + 1) // 2, **options
         )
         for j, dilation in enumerate((1, 3, 9), 1):
             unit = f"block.{i}.res_unit{j}."

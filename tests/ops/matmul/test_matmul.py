@@ -118,8 +118,9 @@ RESIDUALS = [*((None, dtype) for dtype in FLOATS), ("silu", "float32"), ("silu",
 
 
 def smooth(name):
-    """A bias that keeps ReLU away from 0, within rounding of which its slope is arbitrary."""
-    return lambda bias: 0 * bias + (16 * (bias > 0) - 8) if name == "relu" else bias
+    """A bias that keeps a ReLU away from 0, within rounding of which its slope is arbitrary."""
+    has_kink = name in ("relu", "leaky_relu")
+    return lambda bias: 0 * bias + (16 * (bias > 0) - 8) if has_kink else bias
 
 
 @pytest.mark.parametrize(("activation", "dtype"), [(None, "bfloat16"), *EPILOGUES])
