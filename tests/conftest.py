@@ -38,7 +38,7 @@ def pytest_addoption(parser):
         "--half",
         type=int,
         choices=[0, 1],
-        help="of the tests of the op table's rows. Each half has every row and every such test.",
+        help="of the op table's tests and of those marked `halved`. Each half has every row.",
     )
 
 
@@ -51,6 +51,8 @@ def pytest_collection_modifyitems(config, items):
     rank = {row.name: index for index, row in enumerate(ROWS)}
 
     def is_kept(item):
+        if item.get_closest_marker("halved"):
+            return zlib.crc32(item.name.encode()) % 2 == half
         params = dict(item.callspec.params) if hasattr(item, "callspec") else {}
         row = params.pop("row", None)
         name = row.split()[0] if isinstance(row, str) else getattr(row, "name", None)

@@ -17,7 +17,9 @@ INCLUDES = [f"-I{SOURCE}", f"-I{SOURCE}/include", "-isystem", jax.ffi.include_di
 def compile_library(sources, path, *flags):
     def compile_one(numbered):
         output = path.with_suffix(f".{numbered[0]}.o")
-        command = ["g++", "-std=c++20", "-fPIC", *flags, *INCLUDES]
+        # The naive launchers are slow to run, and the rest would be slow to optimise.
+        level = "-O2" if numbered[1].name == "naive.cc" else "-O0"
+        command = ["g++", "-std=c++20", "-fPIC", level, *flags, *INCLUDES]
         subprocess.run([*command, "-c", numbered[1], "-o", output], check=True)
         return output
 

@@ -170,6 +170,7 @@ def count_cache_hits():
     print(*(events.count(f"/jax/compilation_cache/cache_{kind}") for kind in ("hits", "misses")))
 
 
+@pytest.mark.halved
 def test_a_second_process_hits_the_persistent_cache(tmp_path):
     settings = {
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path),

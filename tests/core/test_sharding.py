@@ -181,6 +181,7 @@ def check_gathers(layout, kind, arrays, implementation=None):
 
 
 @pytest.mark.parametrize(("name", "kind"), SETTINGS)
+@pytest.mark.halved
 def test_on_four_cpus(rng, name, kind):
     layout = LAYOUTS[name]
     arrays = layout.sample(rng)
@@ -190,6 +191,7 @@ def test_on_four_cpus(rng, name, kind):
 
 
 @pytest.mark.parametrize(("name", "kind"), [each for each in SETTINGS if each[0] in MOVING])
+@pytest.mark.halved
 def test_on_four_cpus_by_the_kernels_that_a_gpu_would_take(rng, name, kind):
     with kernels_pay():
         test_on_four_cpus(rng, name, kind)

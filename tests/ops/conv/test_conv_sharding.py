@@ -42,6 +42,7 @@ def on_cpus():
 )
 @pytest.mark.parametrize("specs", SPECS)
 @pytest.mark.parametrize("layer", LAYERS, ids=str)
+@pytest.mark.halved
 def test_any_axis_may_be_sharded(rng, layer, specs, kind, implementation):
     """Left to split these along time, XLA gives wrong gradients."""
 
