@@ -12,6 +12,7 @@ import yaml
 from jax import Array
 from jax.typing import DTypeLike
 
+from jaxkern import kaiser_sinc_filter
 from jaxkern.models.bigvgan.config import Activation, Architecture, Config, as_json
 from jaxkern.models.bigvgan.generator import Generator, parameter_dtype
 from jaxkern.models.bigvgan.locate import CONFIG, SAVED, local_path, weights_in
@@ -23,7 +24,6 @@ from jaxkern.models.state_dict import (
     open_state_dict,
     refuse_lfs_pointer,
 )
-from jaxkern.ops.snake.resampling import kaiser_sinc_filter
 
 _FILTER = kaiser_sinc_filter().astype(np.float32).reshape(1, 1, -1)
 

@@ -13,13 +13,13 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxkern import anti_alias_snake
 from jaxkern._core.arguments import as_float, as_integers, check_implementation
 from jaxkern._core.dtypes import arithmetic_dtype
 from jaxkern._core.primitive import Implementation
 from jaxkern.models.bigvgan.config import Architecture, Config, as_builtin, as_json
 from jaxkern.models.bigvgan.network import generate
 from jaxkern.models.bigvgan.weights import arrange
-from jaxkern.ops.snake import anti_alias_snake
 
 
 @jax.tree_util.register_pytree_with_keys_class

@@ -9,7 +9,6 @@ from jaxkern._core.arguments import as_array, as_integers
 from jaxkern._core.dispatch import integers, jitted, operand
 from jaxkern._core.dtypes import arithmetic_dtype
 from jaxkern.models.bigvgan.config import Config, counts, frequency
-from jaxkern.ops.snake.resampling import masked
 
 # Slaney's scale is linear up to 1 kHz, which is 15 mels, and gains 27 for each factor of 6.4 above.
 _KNEE_HERTZ, _KNEE_MELS, _LOG_STEP = 1000, 15, np.log(6.4) / 27
@@ -53,7 +52,9 @@ def mel_spectrogram(wave: ArrayLike, config: Config, *, lengths: ArrayLike | Non
         raise ValueError(f"lengths must have shape {wave.shape[:-1]}, got {lengths.shape}")
     lengths = lengths.clip(0, wave.shape[-1]).astype(int)[..., None]
     mel = _log_mel(_reflect(wave, lengths, padding), config)
-    return masked(mel, (lengths[..., 0] + 2 * padding - size) // hop + 1)
+    frames = (lengths + 2 * padding - size) // hop + 1
+    frame = jnp.expand_dims(jnp.arange(mel.shape[-2]), range(frames.ndim - 1))
+    return jnp.where((frame < frames)[..., None], mel, 0)
 
 
 def _reflect(wave: Array, lengths: Array, padding: int) -> Array:
