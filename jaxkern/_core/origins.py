@@ -6,8 +6,8 @@ from typing import Any
 from jax.extend.mlir import ir
 
 
-def is_result_of(value: Any, operation: str) -> bool:
-    return isinstance(value, ir.OpResult) and value.owner.operation.name == f"stablehlo.{operation}"
+def is_result_of(value: Any, operation: str, dialect: str = "stablehlo") -> bool:
+    return isinstance(value, ir.OpResult) and value.owner.operation.name == f"{dialect}.{operation}"
 
 
 def before_reshapes(value: Any) -> Any:

@@ -43,9 +43,7 @@ def fuse_sums(ctx: Context, value: Any, aval: ShapedArray, depth: int = MAX_DEPT
 
 def _before_constraints(value: Any) -> Any:
     """On an Auto mesh, each layer says of its signals that time is not sharded."""
-    while (
-        isinstance(value, ir.OpResult) and value.owner.operation.name == "sdy.sharding_constraint"
-    ):
+    while is_result_of(value, "sharding_constraint", "sdy"):
         value = value.owner.operands[0]
     return value
 

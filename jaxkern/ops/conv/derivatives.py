@@ -19,7 +19,7 @@ from jax.interpreters import ad
 from jaxkern._core.broadcasting import broadcast_to
 from jaxkern._core.derivatives import jvp_through, unless_zero
 from jaxkern._core.primitive import Implementation
-from jaxkern.ops.activations import activate, times_slope
+from jaxkern.ops.activations import times_slope
 from jaxkern.ops.conv.layer import Layer, Operands, Slope, WeightGradient
 from jaxkern.ops.conv.primitive import (
     apply_layer,
@@ -161,7 +161,8 @@ def _weight_gradient_jvp(
     if dg is not None:
         terms = list(apply_weight_gradient(x, dg, gradient, implementation))
     if dx is not None:
-        dx = jax.jvp(partial(activate, activation=gradient.input_activation), [x], [dx])[1]
+        if gradient.input_activation:
+            dx = times_slope(dx, gradient.input_activation, x)
         plain = replace(gradient, bias=False, input_activation=None)
         (term,) = apply_weight_gradient(dx, g, plain, implementation)
         terms[0] = term if dg is None else terms[0] + term

@@ -23,15 +23,13 @@ def call_layer(hardware: Hardware, operands: Operands, layer: Layer) -> list[Arr
         activated = anti_alias.call_snake_alone(operands, layer.snake.log_scale)
         operands, layer = with_activated(operands, layer, activated)
 
-    takes_lengths = dense.takes_lengths(operands, layer)
-    if not (
-        _fuses_prologue(hardware, operands, layer) and (takes_lengths or not operands.has_lengths)
-    ):
+    if operands.has_lengths and not dense.takes_lengths(operands, layer):
         operands, layer = after_prologue(operands, layer)
-    if takes_lengths:
-        return dense.call(hardware, operands, layer)
-    y, *saved = dense.call(hardware, operands._replace(y_lengths=None), layer)
-    return [masked(y, operands.y_lengths), *saved]
+        y, *saved = dense.call(hardware, operands._replace(y_lengths=None), layer)
+        return [masked(y, operands.y_lengths), *saved]
+    if not _fuses_prologue(hardware, operands, layer):
+        operands, layer = after_prologue(operands, layer)
+    return dense.call(hardware, operands, layer)
 
 
 def call_weight_gradient(

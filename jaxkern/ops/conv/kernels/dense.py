@@ -75,8 +75,6 @@ def takes_lengths(operands: Operands, layer: Layer) -> bool:
 
 def takes_input_activation(operands: Operands, layer: Layer) -> bool:
     """Whether it can apply x's activation, and is faster for it. It activates the padding too."""
-    if layer.snake and layer.snake.anti_alias:
-        return False
     if (named := layer.named_input_activation) and not named.keeps_zero:
         return False
     window, (*steps, inputs) = layer.window, operands.x.shape
