@@ -23,8 +23,10 @@ from jaxkern.ops.activations import times_slope
 from jaxkern.ops.conv.layer import Layer, Operands, Slope, WeightGradient
 from jaxkern.ops.conv.primitive import (
     apply_layer,
+    apply_slope,
     apply_weight_gradient,
     layer_p,
+    slope_p,
     weight_gradient_p,
 )
 from jaxkern.ops.conv.separate import after_prologue, combine
@@ -56,7 +58,7 @@ def _layer_jvp(
     y, *saved = apply_layer(operands, replace(layer, save=save), implementation)
     linear = replace(layer, activation=None, scale=1.0, save=False)
     dz = _linear_tangent(operands, d._replace(residuals=()), linear, y, implementation)
-    dy = combine(times_slope(dz, activation, saved[0] if save else y), d.residuals, layer.scale)
+    dy = combine(apply_slope(dz, activation, saved[0] if save else y), d.residuals, layer.scale)
     return ([y, *saved], [dy, dz]) if layer.save else ([y], [dy])
 
 
@@ -189,6 +191,17 @@ def _weight_gradient_transpose(
     return [None, _as_cotangent_of(g, dg)]
 
 
+def _slope_jvp(
+    primals: Sequence[Array], tangents: Sequence[Any], *, implementation: None, **params: Any
+) -> tuple[Any, Any]:
+    return jvp_through(slope_p.formula, primals, tangents, **params)
+
+
+def _slope_transpose(cotangents: Sequence[Any], _: Any, primal: Array, **params: Any) -> list[Any]:
+    g = unless_zero(cotangents[0])
+    return [None if g is None else slope_p.bind(g, primal, **params)[0], None]
+
+
 def _as_cotangent_of(operand: Any, value: Array | None) -> Array | None:
     """In the operand's dtype and sharding."""
     return None if value is None else broadcast_to(value.astype(operand.aval.dtype), operand.aval)
@@ -198,3 +211,5 @@ ad.primitive_jvps[layer_p] = _layer_jvp
 ad.primitive_transposes[layer_p] = _layer_transpose
 ad.primitive_jvps[weight_gradient_p] = _weight_gradient_jvp
 ad.primitive_transposes[weight_gradient_p] = _weight_gradient_transpose
+ad.primitive_jvps[slope_p] = _slope_jvp
+ad.primitive_transposes[slope_p] = _slope_transpose

@@ -15,8 +15,8 @@ from jaxkern._core.platforms import Hardware
 from jaxkern._core.primitive import CUDA_ALONE, Context, Implementation
 from jaxkern._core.remat import StandIn, checkpoint_as
 from jaxkern._core.rowwise import RowwisePrimitive
-from jaxkern.ops.activations import activate
-from jaxkern.ops.conv.accumulation import fuse_sums
+from jaxkern.ops.activations import Activation, activate, times_slope
+from jaxkern.ops.conv.backward_fusion import fuse_slope, fuse_sums
 from jaxkern.ops.conv.formula import formula, weight_gradient_formula
 from jaxkern.ops.conv.fusion import call_layer, call_weight_gradient
 from jaxkern.ops.conv.kernels import dense, weight_gradient
@@ -86,6 +86,27 @@ class _WeightGradientPrimitive(_ClipPrimitive):
         return call_weight_gradient(hardware, x, g, params["gradient"])
 
 
+class _SlopePrimitive(RowwisePrimitive):
+    """`times_slope`, in one equation whose lowering can pass the work to a kernel."""
+
+    def __init__(self) -> None:
+        def formula(values: Array, primal: Array, *, activation: Activation) -> list[Array]:
+            return [times_slope(values, activation, primal)]
+
+        super().__init__(
+            "conv1d_slope", formula=formula, results=lambda g, _, **__: [g], version=None
+        )
+
+    def weights(self, **params: Any) -> Weights:
+        return Weights()
+
+    def lower(self, platform: str, ctx: Context, operands: Sequence[Any], /, **params: Any) -> Any:
+        g, primal = operands
+        if (product := fuse_slope(ctx, g, primal, params["activation"])) is not None:
+            return [product]
+        return super().lower(platform, ctx, operands, **params)
+
+
 def apply_layer(
     operands: Operands, layer: Layer, implementation: Implementation, uncovered: str | None = None
 ) -> Sequence[Array]:
@@ -99,6 +120,10 @@ def apply_weight_gradient(
     x: Array, g: Array, gradient: WeightGradient, implementation: Implementation
 ) -> Sequence[Array]:
     return weight_gradient_p.bind(x, g, gradient=gradient, implementation=implementation)
+
+
+def apply_slope(values: Array, activation: Activation, primal: Array) -> Array:
+    return slope_p(values, primal, activation=activation, implementation=None)[0]
 
 
 def _as_conv_general_dilated(*, layer: Layer, tree: Any, **_: Any) -> StandIn:
@@ -118,5 +143,6 @@ def _as_conv_general_dilated(*, layer: Layer, tree: Any, **_: Any) -> StandIn:
 
 
 layer_p, weight_gradient_p = _LayerPrimitive(), _WeightGradientPrimitive()
+slope_p = _SlopePrimitive()
 drop_unused_saves(layer_p, "layer")
 checkpoint_as(layer_p, _as_conv_general_dilated)

@@ -287,6 +287,29 @@ def test_slopes_and_residuals_stay_inside_the_backward_kernels(rng, channels, st
     assert_close(compiled(g, *arrays), jax.jit(expected)(np.float32(g)), 4 * rounding(dtype))
 
 
+@hopper
+@pytest.mark.default_flags
+@pytest.mark.parametrize("has_skip", [False, True])
+@pytest.mark.parametrize("name", [LEAKY, "silu"], ids=str)
+def test_the_next_layer_s_gradient_applies_the_slope_of_a_result(rng, name, has_skip):
+    """Unless a skip connection needs that gradient as it is. Small integers keep off the kink."""
+    x, g = np.float16(rng.integers(-2, 3, (2, 2, 200, 64)))
+    arrays = [x, *np.float16(rng.integers(-1, 2, (2, 3, 64, 64)) / 8)]
+
+    def gradients(g, *arrays, **options):
+        def f(x, first, second):
+            y = conv1d(x, first, bias=jnp.full(64, 1 / 16), activation=name, **options)
+            return conv1d(x + y if has_skip else y, second, **options)
+
+        return jax.vjp(f, *arrays)[1](g)
+
+    compiled = jax.jit(partial(gradients, implementation="ffi")).lower(g, *arrays).compile()
+    assert count_calls(compiled) == {"conv1d": 1 + 2, "conv1d_weight_gradient": 2}
+    assert bool(passes_over_signals(compiled, x.size)) == has_skip
+    expected = jax.jit(partial(gradients, precision="highest"))(*map(np.float32, [g, *arrays]))
+    assert_close(compiled(g, *arrays), expected, 4 * rounding("float16"))
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_one_device_runs_several_shards_of_an_auto_mesh(rng, monkeypatch, cold_caches, dtype):
     """As it must if the batch turns out not to be sharded. The sizes are ragged, so that any array

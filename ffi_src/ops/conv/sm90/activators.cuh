@@ -13,11 +13,10 @@
 
 namespace jaxkern::sm90 {
 
-// Says that this warp has rewritten its part of a stage. wgmma reads through the same proxy as TMA.
+// Says that this thread has rewritten its part of a stage. wgmma reads through the same proxy as TMA.
 __device__ __forceinline__ void hand_to_consumers(cutlass::arch::ClusterBarrier& activated) {
   cute::tma_store_fence();
-  __syncwarp();
-  if (threadIdx.x % kWarp == 0) activated.arrive();
+  activated.arrive();
 }
 
 // max(x, slope x), for a slope in [0, 1], on both halves of a register at once. The slope is the

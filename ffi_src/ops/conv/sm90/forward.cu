@@ -303,7 +303,8 @@ __global__ void __launch_bounds__(kBlockThreads<Tile, kForm>, 1)
   const int consumer = consumer_index(), warp = warp_index();
   if (threadIdx.x == 0) {
     for (LoadBarrier& landed : header->residual) landed.init(1);
-    for (auto& activated : header->activated) activated.init(std::max(kActivators<Tile, kForm>, 1));
+    constexpr int kActivatorThreads = std::max(kActivators<Tile, kForm>, 1) * kWarp;
+    for (auto& activated : header->activated) activated.init(kActivatorThreads);
     header->signal.init(kConsumers * kWarpgroupWarps, signal.count);
   }
   if (threadIdx.x == kWarp) header->weights.init(kConsumers * kWarpgroupWarps, weights.count);

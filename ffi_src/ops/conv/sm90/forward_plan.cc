@@ -58,12 +58,10 @@ double estimate_time(const ConvArgs& args, const ForwardPlan& plan, int multipro
     const int64_t across = ceil_div(tile.columns * element_bytes(args), kLineBytes);
     epilogue += tile.rows() * across * activating_cycles(args.slope.activation, activators);
   }
-  const double products = std::max(multiplying, loading),
-               activated = signal_lines * count_chunks(args);
+  const double each_line = args.in.snake.alpha ? cost::kSnakeLine / activators
+                                               : activating_cycles(args.in.activation, activators);
   const double loop =
-      args.in.snake.alpha
-          ? std::max(products, activated * cost::kSnakeLine / activators)
-          : with_activators(products, activated, activating_cycles(args.in.activation, activators));
+      with_activators(std::max(multiplying, loading), signal_lines * count_chunks(args), each_line);
   return waves * (loop + epilogue);
 }
 

@@ -177,7 +177,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   extern __shared__ Header header[];
   const int consumer = consumer_index();
   if (threadIdx.x == 0) {
-    for (auto& activated : header->activated) activated.init(kGradientActivators);
+    for (auto& activated : header->activated) activated.init(kGradientActivators * kWarp);
     header->barriers.init(kConsumers * kWarpgroupWarps);
   }
   for (unsigned i = threadIdx.x; i < std::size(header->ones); i += kThreads) {

@@ -106,7 +106,7 @@ def call(hardware: Hardware, operands: Operands, layer: Layer) -> list[Array]:
     if spare := _spare_columns(weights, lines, are_copied=weights.size != kernel.size):
         weights, attributes["spare"] = pad_axis(weights, 2, 0, spare), spare
     if layer.transposed and layer.scale == 1 and operands.bias is None and not operands.residuals:
-        attributes["is_gradient"] = True  # for `accumulation`
+        attributes["is_gradient"] = True  # for `backward_fusion`
     target = SNAKE_TARGET if layer.snake else TARGET
     return call_in_layout(hardware, target, layout, weights, operands, layer, **attributes)
 
