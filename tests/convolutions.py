@@ -63,10 +63,12 @@ class Layer:
                 dtype
             )
 
-        depth = self.inputs // self.options.get("groups", 1)
+        groups = self.options.get("groups", 1)
+        depth = self.inputs // groups
+        sizes = (self.inputs, self.outputs // groups) if self.transposed else (depth, self.outputs)
         operands = [
             draw((self.batch, self.steps, self.inputs)),
-            draw((self.taps, depth, self.outputs), (self.taps * depth or 1) ** -0.5),
+            draw((self.taps, *sizes), (self.taps * depth or 1) ** -0.5),
             draw(self.outputs),
         ]
         shape = jax.eval_shape(self.function("xla"), *operands).shape

@@ -109,6 +109,41 @@ def convolutions():
     yield partial(leaky, op=jaxkern.conv_transpose1d, stride=8, **ends), shapes
 
 
+def grouped_convolutions():
+    for groups, (inputs, outputs), options in [
+        (4, (128, 256), {"stride": 2, "input_activation": "elu"}),
+        (3, (144, 144), {"activation": "silu"}),
+    ]:
+        shapes = [(3, 701, inputs), (9, inputs // groups, outputs)]
+        yield partial(jaxkern.conv1d, groups=groups, **options), shapes
+    yield partial(jaxkern.conv_transpose1d, groups=2, stride=3), [(2, 301, 128), (2, 128, 64)]
+
+
+def depthwise_convolutions():
+    def layer(x, kernel, bias, alpha, *, has_snake=False, has_residual=False, **options):
+        options |= {"input_activation": jaxkern.Snake(alpha)} if has_snake else {}
+        options |= {"residual": x} if has_residual else {}
+        if kernel.shape[1] > 1:
+            return jaxkern.conv_transpose1d(x, kernel, bias=bias, groups=x.shape[2], **options)
+        return jaxkern.conv1d(x, kernel, bias=bias, groups=x.shape[2], **options)
+
+    ids = np.sort(rng.integers(40, size=(3, 3001)))
+    for channels, taps, options in [
+        (1032, 4, {"activation": "silu", "padding": "CAUSAL", "segment_ids": ids}),
+        (72, 64, {"has_snake": True, "activation": "elu", "segment_ids": ids, "dilation": 3}),
+        (
+            67,
+            13,
+            {"input_activation": "elu", "has_residual": True, "lengths": np.int32([0, 9, 2999])},
+        ),
+        (72, 41, {"stride": 4, "activation": "silu"}),
+        (13, 3, {"stride": 100, "has_snake": True}),
+    ]:
+        shapes = [(3, 3001, channels), (taps, 1, channels), (channels,), (channels,)]
+        yield partial(layer, **options), shapes
+    yield partial(layer, stride=3, activation="silu"), [(2, 301, 72), (7, 72, 1), (72,), (72,)]
+
+
 def snake_convolutions():
     def layer(x, alpha, kernel, *, implementation, **options):
         residual = x if kernel.shape[1] == kernel.shape[2] else None
@@ -144,7 +179,8 @@ def prepare(f, shapes, dtype, is_product):
 
 
 if __name__ == "__main__":
-    groups = [(cases(), False), *([(products(), True)] if PLATFORM == "cuda" else [])]
+    on_gpus = [(products(), True), (depthwise_convolutions(), False)]
+    groups = [(cases(), False), *(on_gpus if PLATFORM == "cuda" else [])]
     work = [
         (*case, dtype, is_product)
         for group, is_product in groups
@@ -152,7 +188,8 @@ if __name__ == "__main__":
         for dtype in ("float32", "bfloat16")
     ]
     dtypes = ["float32"] if "initcheck" in sys.argv else ["float32", "bfloat16"]
-    layers = [*convolutions(), *snake_convolutions()] if PLATFORM == "cuda" else []
+    layers = [*convolutions(), *grouped_convolutions(), *snake_convolutions()]
+    layers = layers if PLATFORM == "cuda" else []
     work += [(*case, dtype, False) for case in [*anti_aliased(), *layers] for dtype in dtypes]
     with ThreadPoolExecutor() as pool:
         programs = list(pool.map(lambda job: prepare(*job), work))

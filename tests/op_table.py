@@ -127,6 +127,13 @@ def convolution(name, function, operands):
     )
 
 
+def depthwise(name, function, operands):
+    """At these sizes only "ffi" chooses its kernels."""
+    forward = {"depthwise_conv1d"}
+    passes = forward, forward, {"depthwise_conv1d_cotangent"}
+    return Row(name, function, operands, *passes, formula_on=("cpu",), implementation="ffi")
+
+
 def snake_convolution(name, snake, function, operands):
     row = convolution(name, function, operands)
     passes = snake, f"{snake}_tangent", f"{snake}_cotangent"
@@ -299,6 +306,23 @@ ROWS = [
         partial(jaxkern.conv_general_dilated, **STRIDED),
         [SIGNAL, TAPS],
     ),
+    convolution(
+        "conv1d_grouped",
+        partial(jaxkern.conv1d, groups=2),
+        [Operand((BATCH, 7, 4)), Operand((2, 2, 2), shared=True)],
+    ),
+    depthwise(
+        "conv1d_depthwise",
+        taking(
+            "bias", "segment_ids", op=jaxkern.conv1d, activation="silu", padding="CAUSAL", groups=2
+        ),
+        [Operand((BATCH, 7, 2)), TAPS, BIAS, Operand((BATCH, 7), high=2)],
+    ),
+    depthwise(
+        "conv_transpose1d_depthwise",
+        partial(jaxkern.conv_transpose1d, stride=2, padding=(1, 0), groups=2),
+        [Operand((BATCH, 7, 2)), Operand((3, 2, 1), shared=True)],
+    ),
     snake_convolution(
         "snake_conv1d",
         "snake",
@@ -376,5 +400,13 @@ PLAIN = {
         [[0], [1], [2], [0, 2], [1, 2]],
     ),
     "conv_general_dilated": (partial(conv, **STRIDED), [[0], [1]]),
+    "conv1d_grouped": (
+        partial(conv, window_strides=[1], padding="SAME", feature_group_count=2, **FLAX),
+        [[0], [1]],
+    ),
+    "conv_transpose1d_depthwise": (
+        lambda x, w: conv(x, w[::-1].mT, [1], [(1, 2)], [2], feature_group_count=2, **FLAX),
+        [[0], [1]],
+    ),
     "snake_conv1d": (lambda x, a, w: conv(snake(x, a, a), w, [1], "SAME", **FLAX), [[2]]),
 }

@@ -128,6 +128,7 @@ def conv1d(
     dilation=1,
     padding="SAME",
     groups=1,
+    segment_ids=None,
 ):
     x = activate(x, input_activation)
     span = (len(kernel) - 1) * dilation + 1
@@ -135,17 +136,29 @@ def conv1d(
         (padding,) = jax.lax.padtype_to_pads([x.shape[1]], [span], [stride], padding)
     elif padding == "CAUSAL":
         padding = span - 1, 0
-    padded = torch.nn.functional.pad(x.mT, np.broadcast_to(padding, 2).tolist())
-    z = torch.conv1d(
-        padded, kernel.permute(2, 1, 0).contiguous(), bias, stride, 0, dilation, groups
-    ).mT
+    weight = kernel.permute(2, 1, 0).contiguous()
+
+    def convolve(x):
+        edges, pad = np.broadcast_to(padding, 2), torch.nn.functional.pad
+        padded = pad(pad(x.mT, edges.clip(min=0).tolist()), edges.clip(max=0).tolist())
+        return torch.conv1d(padded, weight, bias, stride, 0, dilation, groups).mT
+
+    def segments_alone(clip, ids):
+        starts = (np.flatnonzero(ids[1:] != ids[:-1]) + 1).tolist()
+        return torch.cat([convolve(part[None])[0] for part in clip.tensor_split(starts)])
+
+    z = convolve(x) if segment_ids is None else torch.stack([*map(segments_alone, x, segment_ids)])
     return scale * sum(
         residual if isinstance(residual, tuple) else [residual], activate(z, activation)
     )
 
 
-def conv_transpose1d(x, kernel, *, stride, bias, padding=0, input_activation=None, activation=None):
+def conv_transpose1d(
+    x, kernel, *, stride, bias, padding=0, groups=1, input_activation=None, activation=None
+):
     x = activate(x, input_activation)
-    whole = torch.conv_transpose1d(x.mT, kernel.permute(1, 2, 0).contiguous(), None, stride)
+    whole = torch.conv_transpose1d(
+        x.mT, kernel.permute(1, 2, 0).contiguous(), None, stride, groups=groups
+    )
     trimmed = torch.nn.functional.pad(whole, (-np.broadcast_to(padding, 2)).tolist())
     return activate(trimmed.mT + bias, activation)

@@ -5,7 +5,7 @@
 
 #include <cute/numeric/numeric_types.hpp>
 
-#include "jaxkern/half.h"
+#include "jaxkern/cuda/halves.cuh"
 
 namespace jaxkern::sm90 {
 
@@ -15,31 +15,17 @@ template <class T>
 struct Element;
 
 template <>
-struct Element<BFloat16> {
+struct Element<BFloat16> : Halves<BFloat16> {
   using Cute = cute::bfloat16_t;
   static constexpr auto kTma = CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
   static constexpr bool kMayBeMnMajor = true;
-
-  __device__ __forceinline__ static uint32_t pack(float low, float high) {
-    return bit_cast<uint32_t>(__floats2bfloat162_rn(low, high));
-  }
-  __device__ __forceinline__ static float2 unpack(uint32_t bits) {
-    return {bit_cast<float>(bits << 16), bit_cast<float>(bits & 0xffff0000)};
-  }
 };
 
 template <>
-struct Element<Float16> {
+struct Element<Float16> : Halves<Float16> {
   using Cute = cute::half_t;
   static constexpr auto kTma = CU_TENSOR_MAP_DATA_TYPE_FLOAT16;
   static constexpr bool kMayBeMnMajor = true;
-
-  __device__ __forceinline__ static uint32_t pack(float low, float high) {
-    return bit_cast<uint32_t>(__floats2half2_rn(low, high));
-  }
-  __device__ __forceinline__ static float2 unpack(uint32_t bits) {
-    return __half22float2(bit_cast<__half2>(bits));
-  }
 };
 
 template <>

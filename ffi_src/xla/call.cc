@@ -39,7 +39,7 @@ ThreadPool to_executor(ffi::ThreadPool& pool) {
 #endif
 
 // XLA partitions a custom call only along leading axes that all of its buffers have. So under a
-// mesh they come in one of the two forms of jaxkern/_core/partitioning.py, which this undoes.
+// mesh they come in one of the forms of jaxkern/_core/partitioning.py, which this undoes.
 Array to_array(std::string_view name, ffi::AnyBuffer buffer, const Call::Frame& frame) {
   const ffi::Dictionary& attributes = frame.attributes;
   Shape shape(buffer.dimensions().begin(), buffer.dimensions().end());
@@ -55,6 +55,11 @@ Array to_array(std::string_view name, ffi::AnyBuffer buffer, const Call::Frame& 
     array.shape.erase(array.shape.begin());
     array.data =
         static_cast<char*>(array.data) + *frame.shard * array.size() * size_of(array.dtype);
+  }
+  if (attributes.contains("has_channel_shards")) {
+    require(array.shape.size() > 1, name, " has no axis for the shards of its channels");
+    array.shape.back() *= array.shape[0];
+    array.shape.erase(array.shape.begin());
   }
   return array;
 }

@@ -38,8 +38,14 @@ def lower_with_shard_axis(
     core: Core,
     weights: Weights,
     may_choose: bool,
+    splits_channels: bool = False,
 ) -> Any:
-    """Maps `call` over the shards. `may_choose` allows it to refuse where the formula is safer."""
+    """Maps `call` over the shards.
+
+    Args:
+        may_choose: Allows it to refuse where the formula is safer.
+        splits_channels: Whether `call` gives XLA that other way to split the work.
+    """
     inputs: Any = ctx.avals_in
     outputs: Any = ctx.avals_out
     if not all(isinstance(size, int) for aval in (*inputs, *outputs) for size in aval.shape):
@@ -49,7 +55,7 @@ def lower_with_shard_axis(
     common = [*(inputs[n] for n in weights.operands), *(outputs[n] for n in weights.sums)]
     copied = shards * sum(aval.size * aval.dtype.itemsize for aval in common)
     # Rows that cannot be split are a sign that the mesh is there for another axis.
-    if may_choose and (shards == 1 or copied > MAX_COPIED_BYTES):
+    if may_choose and ((shards == 1 and not splits_channels) or copied > MAX_COPIED_BYTES):
         raise Uncovered("that is sure not to gather an operand")
 
     def cut(index: int, array: Array) -> Array:

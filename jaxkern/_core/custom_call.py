@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
@@ -17,6 +18,7 @@ from jaxkern._core.origins import before_repeating, before_reshapes, is_donated
 from jaxkern._core.overlap import apart, apart_from
 from jaxkern._core.partitioning import (
     LastAxisWhole,
+    channel_shards_layout,
     is_partitioned,
     partitioning_attributes,
     reshape,
@@ -47,6 +49,8 @@ class CustomCall:
             if it is the same axes for all.
         has_shard_axis: Whether every array has one more axis in front, which XLA may split. The
             binding runs once for each index along it.
+        has_channel_shards: Whether a second axis that XLA may split follows that one. In memory it
+            comes just before the last axis, and the binding sees the two as one.
     """
 
     attributes: Mapping[str, Any] = field(default_factory=dict)
@@ -58,6 +62,7 @@ class CustomCall:
     gathers: bool = False
     span: int = 1
     has_shard_axis: bool = False
+    has_channel_shards: bool = False
 
     def core(self, first: ShapedArray) -> Core:
         return Core.of(first.ndim, self.axis, self.span)
@@ -109,8 +114,13 @@ def emit(
         options["extra_attributes"] = partitioning_attributes(inputs, outputs, inputs[0].ndim - 1)
         attributes["axis_shown_last"] = np.int64(call.axis or -1)
     if call.has_shard_axis:
-        options["extra_attributes"] = partitioning_attributes(inputs, outputs, 1)
+        count = 1 + call.has_channel_shards
+        options["extra_attributes"] = partitioning_attributes(inputs, outputs, count)
         attributes["has_shard_axis"] = True
+    if call.has_channel_shards:
+        options["operand_layouts"] = list(map(channel_shards_layout, inputs))
+        options["result_layouts"] = list(map(channel_shards_layout, outputs))
+        attributes["has_channel_shards"] = True
 
     if reused:
         options["operand_output_aliases"] = {reused[0]: 0}
@@ -129,19 +139,39 @@ def emit(
 
 
 def call_target(
-    target: str, types: Sequence[Any], /, *operands: Array, **attributes: Any
+    target: str,
+    types: Sequence[Any],
+    /,
+    *operands: Array,
+    channel_shards: int = 1,
+    **attributes: Any,
 ) -> list[Array]:
     """`emit` for an op that rearranges its operands in JAX first. Only a lowering may call it.
 
-    Under `vmap`, the mapped axis becomes the call's shard axis.
+    Under `vmap`, the mapped axis becomes the call's shard axis. Only then may there be several
+    `channel_shards`: the equal parts of every array's last axis, which XLA may split too.
     """
-    return _call_p.bind(
-        *operands,
-        target=target,
-        types=tuple(jax.ShapeDtypeStruct(each.shape, each.dtype) for each in types),
-        attributes=tuple(attributes.items()),
-        has_shard_axis=False,
-    )
+
+    def bind(operands: Sequence[Array], types: Sequence[Any]) -> list[Array]:
+        return _call_p.bind(
+            *operands,
+            target=target,
+            types=tuple(jax.ShapeDtypeStruct(each.shape, each.dtype) for each in types),
+            attributes=tuple(attributes.items()),
+            has_shard_axis=False,
+            has_channel_shards=channel_shards > 1,
+        )
+
+    def cut(array: Array) -> Array:
+        *others, channels = array.shape
+        return jnp.moveaxis(
+            array.reshape(*others, channel_shards, channels // channel_shards), -2, 0
+        )
+
+    if channel_shards == 1:
+        return bind(operands, types)
+    results = bind(list(map(cut, operands)), [jax.eval_shape(cut, each) for each in types])
+    return [lax.collapse(jnp.moveaxis(result, 0, -2), -2) for result in results]
 
 
 def _call_results(*avals: ShapedArray, types: Sequence[Any], **_: Any) -> list[ShapedArray]:
@@ -165,10 +195,10 @@ def _lower_call(
     *operands: Any,
     target: str,
     attributes: Any,
-    has_shard_axis: bool,
-    **_: Any,
+    types: Any,
+    **shards: Any,
 ) -> Sequence[ir.Value]:
-    return emit(ctx, target, CustomCall(dict(attributes), has_shard_axis=has_shard_axis), operands)
+    return emit(ctx, target, CustomCall(dict(attributes), **shards), operands)
 
 
 def _typed(attributes: Mapping[str, Any]) -> dict[str, Any]:

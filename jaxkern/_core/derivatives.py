@@ -50,18 +50,6 @@ def nonlinear(
         weights: The operands that all rows share. The cotangent kernel sums theirs over the rows.
     """
 
-    def floats(*primals: Array, **params: Any) -> Sequence[Array]:
-        return list(filter(is_inexact, formula(*primals, **params)))
-
-    def tangent_formula(*operands: Array, live: Mask, **params: Any) -> Sequence[Array]:
-        primals, tangents = operands[: len(live)], operands[len(live) :]
-        return _jvp_in(live, partial(floats, **params), primals, tangents)
-
-    def cotangent_formula(*operands: Array, live: Mask, **params: Any) -> Sequence[Array]:
-        primals, cotangents = operands[: len(live)], operands[len(live) :]
-        restricted = restrict(partial(floats, **params), primals, live)
-        return jax.vjp(restricted, *compress(primals, live))[1](list(cotangents))
-
     def derivative_plan(target: Any, *avals: ShapedArray, live: Mask, **params: Any) -> CustomCall:
         call = plan(target, *avals[: len(live)], live=live, **params)
         bits = sum(flag << index for index, flag in enumerate(live))
@@ -94,7 +82,7 @@ def nonlinear(
     tangent = define(
         targets[1],
         "_tangent",
-        formula=tangent_formula,
+        formula=partial(tangent_formula, formula),
         results=lambda *avals, live, **params: list(
             filter(is_inexact, results(*avals[: len(live)], **params))
         ),
@@ -104,7 +92,7 @@ def nonlinear(
     cotangent = define(
         targets[2],
         "_cotangent",
-        formula=cotangent_formula,
+        formula=partial(cotangent_formula, formula),
         results=lambda *avals, live, **_: [
             a.update(weak_type=False) for a in compress(avals, live)
         ],
@@ -112,12 +100,32 @@ def nonlinear(
         weights=lambda live, **_: Weights(weights, live_weights(live)),
     )
     ad.primitive_jvps[primal] = partial(_primal_jvp, primal, tangent)
+    link_derivatives(tangent, cotangent)
+    return primal
+
+
+def link_derivatives(tangent: KernelPrimitive, cotangent: KernelPrimitive) -> None:
+    """Registers all the rules of those two."""
     ad.primitive_jvps[tangent] = partial(_second_order_jvp, tangent, True)
     ad.primitive_jvps[cotangent] = partial(_second_order_jvp, cotangent, False)
     ad.primitive_transposes[tangent] = partial(_transpose_tangent, cotangent)
     ad.primitive_transposes[cotangent] = partial(_transpose_cotangent, tangent)
     partial_eval.dce_rules[cotangent] = _drop_unused_cotangents
-    return primal
+
+
+def tangent_formula(formula: Formula, /, *operands: Array, live: Mask, **params: Any) -> Any:
+    primals, tangents = operands[: len(live)], operands[len(live) :]
+    return _jvp_in(live, partial(_floats_of, formula, **params), primals, tangents)
+
+
+def cotangent_formula(formula: Formula, /, *operands: Array, live: Mask, **params: Any) -> Any:
+    primals, cotangents = operands[: len(live)], operands[len(live) :]
+    restricted = restrict(partial(_floats_of, formula, **params), primals, live)
+    return jax.vjp(restricted, *compress(primals, live))[1](list(cotangents))
+
+
+def _floats_of(formula: Formula, /, *primals: Array, **params: Any) -> Sequence[Array]:
+    return list(filter(is_inexact, formula(*primals, **params)))
 
 
 def is_inexact(array: Any) -> bool:
@@ -194,7 +202,7 @@ def _primal_jvp(
 
 
 def _second_order_jvp(
-    kernel: SingleCallPrimitive,
+    kernel: KernelPrimitive,
     takes_tangents: bool,
     operands: Sequence[Array],
     tangents: Sequence[Any],
@@ -220,7 +228,7 @@ def _second_order_jvp(
 
 
 def _transpose_tangent(
-    cotangent: SingleCallPrimitive,
+    cotangent: KernelPrimitive,
     cotangents: Sequence[Any],
     *operands: Any,
     live: Mask,
@@ -236,7 +244,7 @@ def _transpose_tangent(
 
 
 def _transpose_cotangent(
-    tangent: SingleCallPrimitive,
+    tangent: KernelPrimitive,
     cotangents: Sequence[Any],
     *operands: Any,
     live: Mask,

@@ -1,6 +1,7 @@
 """Shows a custom call to XLA's partitioner in a form that it can split.
 
 There are two: `LastAxisWhole` for a call with no weights, and the shard axis of `auto_mesh`.
+The second can split the channels too.
 """
 
 import math
@@ -63,6 +64,12 @@ class LastAxisWhole:
         if self.is_new:
             return reshape(value, value.type.shape[:-1])
         return stablehlo.transpose(value, self.inverse)
+
+
+def channel_shards_layout(aval: ShapedArray) -> list[int]:
+    """From minor to major, for `[shards, channel shards, ..., channels]`. It leaves the bytes where
+    they are in `[shards, ..., all channels]`."""
+    return [aval.ndim - 1, 1, *range(aval.ndim - 2, 1, -1), 0]
 
 
 def reshape(value: Any, shape: Sequence[int]) -> ir.Value:

@@ -28,6 +28,7 @@ class Input:
     scale: float = 1
     low: int = 0
     high: int | None = None
+    is_sorted: bool = False  # along the last axis
 
     @property
     def struct(self) -> jax.ShapeDtypeStruct:
@@ -38,9 +39,9 @@ class Input:
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
     def sample(self, seed: int) -> Array:
-        return _sample(
-            seed, math.prod(self.shape), self.dtype, self.scale, self.low, self.high
-        ).reshape(self.shape)
+        flat = _sample(seed, math.prod(self.shape), self.dtype, self.scale, self.low, self.high)
+        array = flat.reshape(self.shape)
+        return array.sort() if self.is_sorted else array
 
 
 @partial(jax.jit, static_argnums=(1, 2, 4, 5))

@@ -12,7 +12,16 @@ from jax.typing import DTypeLike
 
 import jaxkern
 from jaxkern._core.primitive import Implementation
-from jaxkern.bench import convolutions, dac, hifigan, layers, products, snake_convolutions, vocoder
+from jaxkern.bench import (
+    convolutions,
+    dac,
+    grouped,
+    hifigan,
+    layers,
+    products,
+    snake_convolutions,
+    vocoder,
+)
 from jaxkern.bench.case import TRAINING, Case, Input, Mode
 
 DTYPES = (jnp.float32, jnp.bfloat16)
@@ -264,6 +273,10 @@ SUITES = {
     "conv_layers": Suite(
         None, convolutions.layers_table, lambda: islice(convolutions.layers_table(), 1)
     ),
+    "depthwise": Suite(
+        grouped.quick, grouped.depthwise_table, lambda: map(grouped.quick, TRAINING)
+    ),
+    "grouped": Suite(None, grouped.grouped_table, grouped.cpu_grouped_table),
     "snake_conv1d": Suite(
         snake_convolutions.quick,
         snake_convolutions.table,

@@ -24,6 +24,7 @@ class Layer(NamedTuple):
     dilation: int = 1
     stride: int = 1
     upsampling: int = 1
+    groups: int = 1
     source: str = ""
 
     @property
@@ -31,12 +32,13 @@ class Layer(NamedTuple):
         return ((self.taps - 1) * self.dilation + 2 - self.stride * self.upsampling) // 2
 
     def resized(self, resize: Resize) -> "Layer":
-        steps, inputs, outputs = map(resize, (self.steps, self.inputs, self.outputs))
+        steps = resize(self.steps)
+        inputs, outputs = (resize(n // self.groups) * self.groups for n in self[2:4])
         return self._replace(steps=steps, inputs=inputs, outputs=outputs, source="")
 
     @property
     def label(self) -> str:
-        options = [f"{k} {v}" for k, v in zip(self._fields[5:8], self[5:8], strict=True) if v > 1]
+        options = [f"{k} {v}" for k, v in zip(self._fields[5:9], self[5:9], strict=True) if v > 1]
         return ", ".join([*filter(None, [self.source]), str(tuple(self[:5])), *options])
 
 
@@ -80,7 +82,8 @@ FITTED = [
 
 def case(layer: Layer, dtype: DTypeLike, mode: Mode) -> Case:
     def function(x: Array, kernel: Array, bias: Array, implementation: Any) -> Array:
-        options = {"bias": bias, "padding": layer.padding, "implementation": implementation}
+        options: dict[str, Any] = {"bias": bias, "padding": layer.padding, "groups": layer.groups}
+        options |= {"implementation": implementation}
         if layer.upsampling > 1:
             return jaxkern.conv_transpose1d(x, kernel, stride=layer.upsampling, **options)
         return jaxkern.conv1d(x, kernel, stride=layer.stride, dilation=layer.dilation, **options)
@@ -91,14 +94,13 @@ def case(layer: Layer, dtype: DTypeLike, mode: Mode) -> Case:
             kernel, padding = kernel[::-1], layer.taps - 1 - padding
         return bias + lax.conv_general_dilated(
             x, kernel, [layer.stride], [(padding, padding)], [layer.upsampling], [layer.dilation],
-            ("NWC", "WIO", "NWC"),
+            ("NWC", "WIO", "NWC"), layer.groups,
         )  # fmt: skip
 
+    depth = layer.inputs // layer.groups
     inputs = [
         Input((layer.batch, layer.steps, layer.inputs), dtype),
-        Input(
-            (layer.taps, layer.inputs, layer.outputs), dtype, (layer.taps * layer.inputs) ** -0.5
-        ),
+        Input((layer.taps, depth, layer.outputs), dtype, (layer.taps * depth) ** -0.5),
         Input((layer.outputs,), dtype),
     ]
     return Case(

@@ -92,6 +92,8 @@ GPU_ONLY = {
     "biased_activation_cotangent",
     "conv1d",
     "conv1d_weight_gradient",
+    "depthwise_conv1d",
+    "depthwise_conv1d_cotangent",
     "snake_conv1d",
     "anti_alias_snake_conv1d",
 }
@@ -123,7 +125,9 @@ def test_the_unchanged_call_runs(call):
 
 WORKSPACE = {("results", -1)}
 CAN_DO_WITHOUT = ["matmul", "scatter_add", "conv1d_weight_gradient"]
-ANY_SHAPE = dict.fromkeys([*CAN_DO_WITHOUT, "biased_activation_cotangent"], WORKSPACE)
+ANY_SHAPE = dict.fromkeys(
+    [*CAN_DO_WITHOUT, "biased_activation_cotangent", "depthwise_conv1d_cotangent"], WORKSPACE
+)
 
 
 def test_a_buffer_too_few_or_too_many(call):
@@ -151,6 +155,7 @@ RESHAPES = {
 FREE_ROWS = {
     "matmul_shared": {("results", -1)},  # the batch, since both operands are shared
     "conv1d": {("operands", -3)},  # the taps
+    "depthwise_conv1d": {("operands", -3)},
     "conv1d_weight_gradient": {("results", -3)},
     "snake_conv1d": {("operands", -3)},
 }
@@ -166,13 +171,13 @@ def test_a_buffer_of_another_shape(call, reshape):
 def test_an_attribute_that_is_missing_or_of_another_type(call):
     later = {"residual", "limit", "value_offset"}  # which stored exports lack
     later |= (
-        {"has_lengths", "has_input_lengths", "input_activation", "addends", "scale"}
+        {"has_lengths", "has_input_lengths", "input_activation", "addends", "scale", "groups"}
         if "conv1d" in call.kernel
         else set()
     )
     unread = set() if call.attributes.get("packed", True) else {"gate_first"}
     for name in call.attributes.keys() - unread:
-        other = np.int64(1) if isinstance(call.attributes[name], np.float32) else np.float32(0.5)
+        other = np.int64(7) if isinstance(call.attributes[name], np.float32) else np.float32(0.5)
         for value in (None, other)[name in later :]:
             assert name in call.with_attribute(name, value).error()
 

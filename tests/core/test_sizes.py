@@ -74,6 +74,9 @@ OPS = {
     "matmul batched": Op(partial(jaxkern.matmul, precision="highest"), "b1t btc", True),
     "matmul_shared": Op(jaxkern.matmul_shared, "bt tc", True),
     "conv1d": Op(taking("bias", op=jaxkern.conv1d, dilation=2), "btc 3c3 3", True, TF32),
+    "conv1d depthwise": Op(
+        lambda x, w, **kw: jaxkern.conv1d(x, w, groups=x.shape[2], **kw), "btc 31c", True
+    ),
     "conv_transpose1d": Op(
         taking("bias", op=jaxkern.conv_transpose1d, stride=2), "bt3 33c c", True, TF32
     ),
@@ -167,17 +170,21 @@ def test_a_signal_of_two_billion_samples(rng, shape, channel_axis):
 
 
 @pytest.mark.huge
-def test_a_convolution_of_two_billion_samples(rng):
+@pytest.mark.parametrize("groups", [1, 3, 192])
+def test_a_convolution_of_two_billion_samples(rng, groups):
     """Small integers, whose sums are exact in any order."""
     period, kernel = (
         jnp.asarray(rng.integers(-2, 3, shape), "bfloat16")
-        for shape in [(1536, 192), (3, 192, 192)]
+        for shape in [(1536, 192), (3, 192 // groups, 192)]
     )
 
     @partial(jax.jit, static_argnums=1)
     def ending(period, repeats):
         x = repeated(period, repeats)
-        y, pull = jax.vjp(lambda x: jaxkern.conv1d(x, kernel, dilation=9, implementation="ffi"), x)
+        y, pull = jax.vjp(
+            partial(jaxkern.conv1d, kernel=kernel, dilation=9, groups=groups, implementation="ffi"),
+            x,
+        )
         return y[-len(period) :], pull(x)[0][-len(period) :]
 
     assert_same_bits(ending(period, 2**31 // period.size + 2), ending(period, 2))

@@ -28,6 +28,10 @@ struct Convolution {
   Window window;
   int64_t batch, x_steps, y_steps, inputs, outputs;
   Matrix x;
+  int64_t groups = 1;  // equal parts of the channels. An output reads only its own group's inputs.
+
+  JAXKERN_INLINE int64_t group_inputs() const { return inputs / groups; }
+  JAXKERN_INLINE int64_t group_outputs() const { return outputs / groups; }
 };
 
 struct InputSnake {
@@ -57,8 +61,8 @@ struct Slope {
 };
 
 struct ConvArgs : Convolution {
-  Matrix weights;   // [taps, inputs, outputs]
-  bool transposed;  // or [taps, outputs, inputs]
+  Matrix weights;   // [taps, a group's inputs, outputs]
+  bool transposed;  // or [taps, outputs, a group's inputs]
   Prologue in;
   Slope slope;
   Epilogue out;
@@ -93,7 +97,7 @@ struct AntiAliasConvArgs : Convolution {
 
 struct WeightGradientArgs : Convolution {
   Matrix y_cotangent;
-  Matrix weights;     // the result, [taps, inputs, outputs]
+  Matrix weights;     // the result, [taps, a group's inputs, outputs]
   bool float_result;  // whether that is float32 rather than `dtype`
   float* bias;        // null, or [upsampling, outputs]: the cotangent's sum over each phase
   Workspace workspace;

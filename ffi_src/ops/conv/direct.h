@@ -54,7 +54,7 @@ JAXKERN_INLINE float weight_at(const AntiAliasConvArgs& args, int64_t tap, int64
       static_cast<const T*>(w.data)[(chunk * w.columns + w.column(o)) * w.width + i % w.width]);
 }
 
-// Four outputs of one step.
+// Four outputs of one step, which the binding makes sure are of one group.
 template <class T, class Args>
 struct DirectForward {
   Args args;
@@ -65,11 +65,12 @@ struct DirectForward {
   JAXKERN_INLINE void operator()(int64_t index) const {
     const int64_t line = index / quads(), first = index % quads() * 4;
     const int64_t entry = line / args.y_steps, t = line % args.y_steps;
+    const int64_t inputs = args.group_inputs(), first_input = first / args.group_outputs() * inputs;
     Vector<float, 4> sums{};
     for (int64_t tap = 0; tap < args.window.taps; ++tap) {
       const int64_t u = source_step(args, t, tap), k = args.window.stored(tap);
-      for (int64_t i = 0; u >= 0 && i < args.inputs; ++i) {
-        const float x = signal_at<T>(args, entry, u, i);
+      for (int64_t i = 0; u >= 0 && i < inputs; ++i) {
+        const float x = signal_at<T>(args, entry, u, first_input + i);
         JAXKERN_UNROLL
         for (int j = 0; j < 4; ++j) {
           if (first + j < args.outputs) sums[j] += x * weight_at<T>(args, k, i, first + j);
@@ -101,7 +102,7 @@ struct DirectWeightGradient {
   JAXKERN_INLINE int64_t count() const {
     return (weight_rows() + (args.bias ? args.window.upsampling : 0)) * args.outputs;
   }
-  JAXKERN_INLINE int64_t weight_rows() const { return args.window.taps * args.inputs; }
+  JAXKERN_INLINE int64_t weight_rows() const { return args.window.taps * args.group_inputs(); }
 
   JAXKERN_INLINE void operator()(int64_t index) const {
     const int64_t row = index / args.outputs, o = index % args.outputs;
@@ -111,11 +112,12 @@ struct DirectWeightGradient {
       });
       return;
     }
-    const int64_t tap = row / args.inputs, i = row % args.inputs, k = args.window.stored(tap);
+    const int64_t inputs = args.group_inputs(), first_input = o / args.group_outputs() * inputs;
+    const int64_t tap = row / inputs, i = row % inputs, k = args.window.stored(tap);
     const float total = sum(o, [&](int64_t entry, int64_t t, float g) {
       const int64_t u = source_step(args, t, tap);
       if (u < 0) return 0.0f;
-      const float x = float(*args.x.at<T>(entry, u, i));
+      const float x = float(*args.x.at<T>(entry, u, first_input + i));
       return g * float(T(activate(args.input_activation, x).value));
     });
     if (args.float_result) {

@@ -29,7 +29,7 @@ _ARRAYS: dict[str, Any] = {
 }
 
 
-@jitted(**_ARRAYS, residual=arguments.residual_operands)
+@jitted(**_ARRAYS, residual=arguments.residual_operands, segment_ids=arguments.segment_operand)
 def conv1d(
     x: ArrayLike,
     kernel: ArrayLike,
@@ -40,6 +40,7 @@ def conv1d(
     residual: ArrayLike | tuple[ArrayLike, ...] | None = None,
     scale: float = 1.0,
     lengths: ArrayLike | None = None,
+    segment_ids: ArrayLike | None = None,
     stride: int = 1,
     dilation: int = 1,
     padding: str | Padding = "SAME",
@@ -63,11 +64,14 @@ def conv1d(
         scale: A constant.
         lengths: Integers of shape `x.shape[:-2]`, which count steps of `x`. Each row gives what its
             first `length` steps would give alone, then zeros.
+        segment_ids: Integers of shape `x.shape[:-1]`, for sequences packed end to end. Each run
+            of equal ones gives what it would alone. The convolution must keep the length.
         stride: The steps of `x` from one result to the next.
         dilation: The steps of `x` from one tap to the next.
         padding: "SAME" or "VALID" as in lax, "CAUSAL" for all on the left, the zeros at each end,
             or `(left, right)`. A negative count trims `x`.
-        groups: The equal parts of the channels, each of which has a convolution of its own.
+        groups: The equal parts of the channels, each of which has a convolution of its own. With
+            as many as inputs, the layer is depthwise.
         precision: As in JAX, for the derivatives too.
         implementation: "ffi" for the kernel, "xla" for plain JAX, None for the faster by a rule.
 
@@ -91,6 +95,9 @@ def conv1d(
         lengths = as_lengths(lengths, signal)
         y_lengths = convolved_lengths(lengths, steps, stride, growth)
         operands = operands._replace(x_lengths=lengths, y_lengths=y_lengths)
+    if segment_ids is not None:
+        arguments.check_takes_segments(stride, growth, before)
+        operands = operands._replace(segment_ids=arguments.as_segment_ids(segment_ids, signal))
     y = convolve(
         operands, Window(weights.shape[0], stride, 1, dilation, left),
         max_dim(count_lines(steps + growth, stride), 0), groups=groups, input_activation=before,
@@ -112,6 +119,7 @@ def conv_transpose1d(
     activation: ActivationLike | None = None,
     lengths: ArrayLike | None = None,
     padding: Padding = 0,
+    groups: int = 1,
     precision: lax.PrecisionLike = None,
     implementation: Implementation = None,
 ) -> Array:
@@ -119,11 +127,11 @@ def conv_transpose1d(
 
     Args:
         x: `[..., T, in]`.
-        kernel: `[taps, in, out]`.
+        kernel: `[taps, in, out / groups]`, which is torch's weight with its last axis first.
         stride: The steps of the result for each step of `x`.
         bias: `[out]`. It is added to every step, including those that no tap reaches.
         padding: The steps to trim from each end, or `(left, right)`. A negative count extends.
-        input_activation, activation, lengths, precision, implementation: As for `conv1d`.
+        input_activation, activation, lengths, groups, precision, implementation: As for `conv1d`.
 
     Returns:
         `[..., (T - 1) * stride + taps - left - right, out]`, or no steps if `x` has none.
@@ -135,7 +143,8 @@ def conv_transpose1d(
     """
     stride, (left, right) = as_count("stride", stride), arguments.as_pair(padding)
     before, after = cast(Any, input_activation), as_activation(activation)
-    signal, weights, _ = arguments.check_shapes(x, kernel, 1)
+    groups = as_count("groups", groups)
+    signal, weights = arguments.check_transposed_shapes(x, kernel, groups)
     steps, taps = signal.shape[-2], weights.shape[0]
     growth = taps - stride - left - right
     length = 0 if steps == 0 else steps * stride + growth
@@ -148,7 +157,7 @@ def conv_transpose1d(
         operands = operands._replace(x_lengths=lengths, y_lengths=y_lengths)
     y = convolve(
         operands, Window(taps, 1, stride, 1, taps - 1 - left, flipped=True), max_dim(length, 0),
-        input_activation=before, activation=after, precision=precision,
+        groups=groups, input_activation=before, activation=after, precision=precision,
         implementation=implementation,
     )  # fmt: skip
     return weak_after([before, after], y, x, kernel, before, bias)

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxkern._core.arguments import as_addend, as_float
@@ -18,7 +18,9 @@ from jaxkern._core.primitive import Implementation
 from jaxkern._core.sharding import gathered, spec_like, spec_of
 from jaxkern.ops.activations import Activation
 from jaxkern.ops.conv import derivatives as derivatives
+from jaxkern.ops.conv.depthwise import apply_depthwise
 from jaxkern.ops.conv.folding import count_lines, pad_axis
+from jaxkern.ops.conv.kernels import depthwise
 from jaxkern.ops.conv.layer import Layer, Operands, SnakeForm
 from jaxkern.ops.conv.lengths import same_padding_range, shift_for_same_padding
 from jaxkern.ops.conv.primitive import apply_layer
@@ -79,7 +81,10 @@ def convolve(
         bias=_as_bias(operands.bias, result),
         residuals=_as_residuals(operands.residuals, result),
     )
-    (y,) = apply_layer(operands, layer, implementation, _uncovered(layer, kernel))
+    if implementation != "xla" and _is_depthwise(operands, layer):
+        y = apply_depthwise(*_with_one_output_each(operands, layer), implementation)
+    else:
+        (y,) = apply_layer(operands, layer, implementation, _uncovered(operands, layer))
     y = gathered(y, -2)
     if spec_of(given := jax.typeof(x))[-2]:
         y = jax.reshard(y, given.sharding.update(spec=jax.P(*spec_like(given, y.shape))))
@@ -148,10 +153,33 @@ def _restrict(x: Array, w: Window) -> tuple[Array, Window]:
     return x, w
 
 
-def _uncovered(layer: Layer, kernel: Array) -> str | None:
-    w = layer.window
-    if layer.groups > 1:
-        return "groups"
+def _is_depthwise(operands: Operands, layer: Layer) -> bool:
+    """Whether its kernels can take it. They multiply in float32, which suits any precision."""
+    kernel = operands.kernel
+    return (
+        layer.groups > 1
+        and all(isinstance(size, int) for size in (*kernel.shape, layer.window.before))
+        and kernel.shape[1] == 1
+        and not (unless_kernel_float(kernel.dtype) or unless_plain_precision(layer.precision))
+        and depthwise.takes(layer.window, operands.x.shape[-2], layer.length, kernel.shape[2])
+    )
+
+
+def _with_one_output_each(operands: Operands, layer: Layer) -> tuple[Operands, Layer]:
+    """The depthwise kernels have neither a channel multiplier nor an anti-aliased Snake."""
+    outputs, inputs = operands.kernel.shape[2], operands.x.shape[-1]
+    if outputs != inputs or (layer.snake and layer.snake.anti_alias):
+        operands, layer = after_prologue(operands, layer)
+    x = operands.x
+    if outputs != inputs:
+        x = lax.collapse(jnp.broadcast_to(x[..., None], (*x.shape, outputs // inputs)), -2)
+    return operands._replace(x=x, packed=None), replace(layer, groups=outputs)
+
+
+def _uncovered(operands: Operands, layer: Layer) -> str | None:
+    w, kernel = layer.window, operands.kernel
+    if operands.segment_ids is not None:
+        return "segment_ids, unless it is depthwise"
     if not all(isinstance(size, int) for size in kernel.shape):
         return "a kernel of symbolic shape"
     if w.reach + abs(w.before) + w.period > LIMIT:

@@ -5,15 +5,26 @@ from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.core import max_dim
 from jax.typing import ArrayLike
 
-from jaxkern._core.arguments import as_array, as_flag, as_integer, as_number, check_choice
+from jaxkern._core.arguments import (
+    as_array,
+    as_flag,
+    as_integer,
+    as_integers,
+    as_number,
+    check_choice,
+)
 from jaxkern._core.dispatch import operand
+from jaxkern._core.sharding import gathered
 from jaxkern.ops.activations import Activation
 from jaxkern.ops.conv.folding import count_lines
 from jaxkern.ops.conv.kernels.anti_alias import PackedKernel
+from jaxkern.ops.conv.layer import swap_channels
+from jaxkern.ops.conv.shifts import number_runs
 from jaxkern.ops.conv.snake import Snake
 
 Padding = int | tuple[int, int]
@@ -25,6 +36,13 @@ def kernel_operand(name: str, value: Any) -> Any:
 
 def residual_operands(name: str, value: Any) -> tuple[Any, ...]:
     return tuple(operand(name, each) for each in (value if type(value) is tuple else [value]))
+
+
+def segment_operand(name: str, value: Any) -> Any:
+    """`jit` would cut NumPy's 64-bit ids to 32 bits, which can make two of them equal."""
+    if not isinstance(value, np.ndarray) or value.dtype.kind not in "iu" or value.itemsize <= 4:
+        return operand(name, value)
+    return np.unique(value, return_inverse=True)[1].astype(np.int32).reshape(value.shape)
 
 
 def activation_operand(name: str, value: Any) -> Activation | Snake:
@@ -75,6 +93,39 @@ def check_shapes(x: ArrayLike, kernel: Any, groups: int) -> tuple[Array, Array, 
     if kernel.shape[2] % groups:
         raise ValueError(f"groups={groups} must divide the outputs of kernel {kernel.shape}")
     return x, kernel, packed
+
+
+def check_transposed_shapes(x: ArrayLike, kernel: Any, groups: int) -> tuple[Array, Array]:
+    """x, and the kernel in `conv1d`'s form."""
+    x, kernel, _ = check_shapes(x, kernel, 1)
+    if x.shape[-1] % groups:
+        raise ValueError(f"groups={groups} must divide the inputs of kernel {kernel.shape}")
+    if groups == 1:
+        return x, kernel
+    # A sharding survives the rearrangement only if it is that of a depthwise layer's channels.
+    kernel = gathered(kernel if kernel.shape[1] == groups else gathered(kernel, 1), 2)
+    return x, swap_channels(kernel.mT, groups)
+
+
+def check_takes_segments(stride: int, growth: Any, input_activation: Any) -> None:
+    if stride != 1 or growth != 0:
+        raise ValueError(
+            "segment_ids needs a convolution that keeps the length: a stride of 1, and padding "
+            'that is "SAME", "CAUSAL" or adds up to (taps - 1) * dilation'
+        )
+    if isinstance(input_activation, Snake) and input_activation.anti_alias:
+        raise ValueError("an anti-aliased Snake would mix the sequences that segment_ids marks")
+
+
+def as_segment_ids(value: ArrayLike, x: Array) -> Array:
+    """As int32, and whole along time."""
+    ids = as_integers("segment_ids", value)
+    if ids.shape != x.shape[:-1]:
+        raise ValueError(
+            f"segment_ids must have shape {x.shape[:-1]} for x {x.shape}, got {ids.shape}"
+        )
+    ids = gathered(ids, -1)
+    return number_runs(ids) if ids.dtype.itemsize > 4 else ids.astype(jnp.int32)
 
 
 def as_pair(padding: Any) -> tuple[int, int]:

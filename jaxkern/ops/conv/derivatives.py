@@ -125,11 +125,14 @@ def _layer_transpose(
             layer, Operands(g, kernel, primal=operands.primal), x.aval, implementation
         )
     if of_kernel and layer.transposed:
-        gradient = WeightGradient(layer.window.transposed(), layer.precision, g.dtype)
+        window = layer.window.transposed()
+        gradient = WeightGradient(window, layer.precision, g.dtype, groups=layer.groups)
         (d_kernel,) = apply_weight_gradient(g, x, gradient, implementation)
     elif of_kernel:
         activation = layer.named_input_activation
-        gradient = WeightGradient(layer.window, layer.precision, g.dtype, of_bias, activation)
+        gradient = WeightGradient(
+            layer.window, layer.precision, g.dtype, of_bias, activation, layer.groups
+        )
         d_kernel, *sums = apply_weight_gradient(x, g, gradient, implementation)
         d_bias = next(iter(sums), None)
     if of_bias and d_bias is None:
@@ -144,8 +147,8 @@ def _signal_gradient(
 ) -> Array:
     """`operands` have y's cotangent in x's place."""
     backward = Layer(
-        layer.window.transposed(), x.shape[-2], layer.precision, transposed=not layer.transposed,
-        slope=layer.slope and layer.slope.transposed(),
+        layer.window.transposed(), x.shape[-2], layer.precision, layer.groups,
+        transposed=not layer.transposed, slope=layer.slope and layer.slope.transposed(),
     )  # fmt: skip
     return apply_layer(operands, backward, implementation)[0]
 
@@ -182,7 +185,9 @@ def _weight_gradient_transpose(
     of_x = ad.is_undefined_primal(x)
     kernel = ad.instantiate_zeros(cotangents[0]).astype((g if of_x else x).dtype)
     length, activation = (g if of_x else g.aval).shape[-2], gradient.input_activation
-    layer = Layer(gradient.window, length, gradient.precision, input_activation=activation)
+    layer = Layer(
+        gradient.window, length, gradient.precision, gradient.groups, input_activation=activation
+    )
     if of_x:
         dx = _signal_gradient(layer, Operands(g, kernel), x.aval, implementation)
         return [_as_cotangent_of(x, dx), None]

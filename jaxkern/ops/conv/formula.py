@@ -22,6 +22,7 @@ from jaxkern.ops.conv.folding import Folding, count_lines, pad_axis, resize, to_
 from jaxkern.ops.conv.guarded import lax_convolution
 from jaxkern.ops.conv.layer import Layer, Operands, WeightGradient
 from jaxkern.ops.conv.separate import after_prologue, combine
+from jaxkern.ops.conv.shifts import is_short_depthwise, sum_over_taps
 from jaxkern.ops.conv.window import Window
 from jaxkern.ops.snake.resampling import masked
 
@@ -30,6 +31,8 @@ from jaxkern.ops.snake.resampling import masked
 NARROW, FOLDED = 64, 192
 # With more padding, cuDNN leaves its Hopper kernels for ones that are half as fast.
 MOST_PADDING = 13
+# XLA is slow on groups, and gathers a sharded batch for them. Up to so many run one by one.
+MAX_SEPARATE_GROUPS = 16
 
 
 def formula(operands: Operands, layer: Layer) -> list[Array]:
@@ -37,20 +40,26 @@ def formula(operands: Operands, layer: Layer) -> list[Array]:
     x, kernel, bias, residuals = operands[:4]
     result = layer.result(jax.typeof(x), jax.typeof(kernel))
     f: Any = partial(_convolve, layer, on_cpu=True)
-    if _periods_to_fold(layer, kernel) > 1 or layer.window.dilation > 1:
+    is_split = 1 < layer.groups <= MAX_SEPARATE_GROUPS
+    if _periods_to_fold(layer, kernel) > 1 or layer.window.dilation > 1 or is_split:
         f = partial(lax.platform_dependent, cpu=f, default=partial(f, on_cpu=False))
 
     def on_clips(kernel: Array, bias: Array | None, *signals: Any) -> Any:
         clips = math.prod(result.shape[:-2])
-        signals = jax.tree.map(lambda a: a.reshape(clips, *a.shape[-2:]), signals)
+        signals = jax.tree.map(lambda a: a.reshape(clips, *a.shape[x.ndim - 2 :]), signals)
         return [y.reshape(result.shape) for y in f(layer.inputs_first(kernel), bias, *signals)]
 
-    y, *saved = with_result_type(on_clips, result, kernel, bias, x, residuals, operands.primal)
+    signals = x, residuals, operands.primal, operands.segment_ids
+    y, *saved = with_result_type(on_clips, result, kernel, bias, *signals)
     return [masked(y, operands.y_lengths), *saved]
 
 
+def flat_formula(*operands: Array, layer: Layer, tree: Any) -> list[Array]:
+    return formula(tree.unflatten(operands), layer)
+
+
 def weight_gradient_formula(x: Array, g: Array, *, gradient: WeightGradient) -> list[Array]:
-    layer = Layer(gradient.window, g.shape[-2], gradient.precision)
+    layer = Layer(gradient.window, g.shape[-2], gradient.precision, gradient.groups)
     of_kernel, *of_bias = gradient.results(jax.typeof(x), jax.typeof(g))
     x = activate(x, gradient.input_activation)
 
@@ -83,12 +92,13 @@ def _convolve(
     x: Array,
     residuals: tuple[Array, ...],
     primal: Array | None,
+    segment_ids: Array | None,
     *,
     on_cpu: bool,
 ) -> list[Array]:
     shape = x.shape[0], layer.length, kernel.shape[2]
     # XLA fuses these sums into the convolution only if no reshape comes between.
-    z = _sums(layer, x, kernel, on_cpu)
+    z = _sums(layer, x, kernel, segment_ids, on_cpu)
     if layer.slope and primal is not None:
         z = times_slope(z, layer.slope.activation, resize(primal, z.shape))
     if bias is not None:
@@ -101,11 +111,15 @@ def _convolve(
     return [resize(result.astype(x.dtype), shape) for result in [y, z][: 1 + layer.save]]
 
 
-def _sums(layer: Layer, x: Array, kernel: Array, on_cpu: bool) -> Array:
+def _sums(layer: Layer, x: Array, kernel: Array, segment_ids: Array | None, on_cpu: bool) -> Array:
     """Any array that `resize` turns into z without its bias."""
     window, length = layer.window, layer.length
     if 0 in (*x.shape, *kernel.shape, length):
         return jnp.zeros_like(x, shape=(x.shape[0], length, kernel.shape[2]))
+    if segment_ids is not None or is_short_depthwise(layer, kernel):
+        return sum_over_taps(layer, x, kernel, segment_ids)
+    if 1 < layer.groups <= MAX_SEPARATE_GROUPS:
+        return _group_by_group(layer, x, kernel, on_cpu)
     periods = 1 if on_cpu else _periods_to_fold(layer, kernel)
     if periods > 1 or (window.upsampling > 1 and window.dilation == 1):
         return _folded(layer, x, kernel, Folding(window, periods))
@@ -127,6 +141,13 @@ def _sums(layer: Layer, x: Array, kernel: Array, on_cpu: bool) -> Array:
     if window.stride == 1:
         return z
     return resize(z, (x.shape[0], length, window.stride, kernel.shape[2]))[:, :, 0]
+
+
+def _group_by_group(layer: Layer, x: Array, kernel: Array, on_cpu: bool) -> Array:
+    dense = replace(layer, groups=1)
+    shape = x.shape[0], layer.length, kernel.shape[2] // layer.groups
+    parts = zip(*(jnp.split(array, layer.groups, 2) for array in (x, kernel)), strict=True)
+    return jnp.concatenate([resize(_sums(dense, *part, None, on_cpu), shape) for part in parts], 2)
 
 
 def _folded(layer: Layer, x: Array, kernel: Array, folding: Folding) -> Array:

@@ -9,20 +9,33 @@ from jax import Array
 
 from jaxkern._core.platforms import Hardware
 from jaxkern.ops.activations import activate
-from jaxkern.ops.conv.kernels import anti_alias, dense, weight_gradient
+from jaxkern.ops.conv.kernels import anti_alias, dense, grouped, weight_gradient
 from jaxkern.ops.conv.layer import Layer, Operands, WeightGradient
-from jaxkern.ops.conv.separate import after_prologue, combine, with_activated
+from jaxkern.ops.conv.separate import after_prologue, with_activated, with_fewer_residuals
 from jaxkern.ops.snake.resampling import masked
 
 
 def call_layer(hardware: Hardware, operands: Operands, layer: Layer) -> list[Array]:
-    operands = _with_fewer_residuals(operands, 1 if layer.activation else dense.MAX_RESIDUALS)
+    operands = with_fewer_residuals(operands, 1 if layer.activation else dense.MAX_RESIDUALS)
     if layer.snake and layer.snake.anti_alias:
         if hardware.is_hopper and anti_alias.takes(operands, layer):
             return anti_alias.call(hardware, operands, layer)
         activated = anti_alias.call_snake_alone(operands, layer.snake.log_scale)
         operands, layer = with_activated(operands, layer, activated)
 
+    if layer.groups > 1:
+        return _call_in_blocks(hardware, operands, layer)
+    return _call_dense(hardware, operands, layer)
+
+
+def _call_in_blocks(hardware: Hardware, operands: Operands, layer: Layer) -> list[Array]:
+    if layer.snake:  # whose activators do not know which group a tile is in
+        operands, layer = after_prologue(operands, layer)
+    blocks = grouped.Blocks.of_layer(operands, layer)
+    return list(map(blocks.restore_y, _call_dense(hardware, *blocks.arrange(operands, layer))))
+
+
+def _call_dense(hardware: Hardware, operands: Operands, layer: Layer) -> list[Array]:
     if operands.has_lengths and not dense.takes_lengths(operands, layer):
         operands, layer = after_prologue(operands, layer)
         y, *saved = dense.call(hardware, operands._replace(y_lengths=None), layer)
@@ -38,7 +51,14 @@ def call_weight_gradient(
     if not (hardware.is_hopper and weight_gradient.takes_input_activation(g, gradient)):
         x = activate(x, gradient.input_activation)
         gradient = replace(gradient, input_activation=None)
-    return weight_gradient.call(hardware, x, g, gradient)
+    if gradient.groups == 1:
+        return weight_gradient.call(hardware, x, g, gradient)
+    blocks = grouped.Blocks.of_gradient(x, g, gradient)
+    gradient = replace(gradient, groups=blocks.count)
+    sums, *of_bias = weight_gradient.call(
+        hardware, blocks.arrange_x(x), blocks.arrange_y(g), gradient
+    )
+    return [blocks.restore_kernel(sums), *map(blocks.restore_y, of_bias)]
 
 
 def _fuses_prologue(hardware: Hardware, operands: Operands, layer: Layer) -> bool:
@@ -48,10 +68,3 @@ def _fuses_prologue(hardware: Hardware, operands: Operands, layer: Layer) -> boo
     if not layer.input_activation:
         return True
     return hardware.is_hopper and dense.takes_input_activation(operands, layer)
-
-
-def _with_fewer_residuals(operands: Operands, most: int) -> Operands:
-    if len(operands.residuals) <= most:
-        return operands
-    kept, (first, *rest) = operands.residuals[: most - 1], operands.residuals[most - 1 :]
-    return operands._replace(residuals=(*kept, combine(first, tuple(rest), 1)))

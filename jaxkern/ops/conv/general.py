@@ -14,9 +14,10 @@ from jaxkern._core.broadcasting import broadcast_to
 from jaxkern._core.dispatch import jitted, operand
 from jaxkern._core.dtypes import HALF_FLOATS, weak_like
 from jaxkern._core.primitive import Implementation
-from jaxkern._core.sharding import OutSharding
+from jaxkern._core.sharding import OutSharding, gathered
 from jaxkern._core.special_arrays import formula_for
 from jaxkern.ops.conv.apply import convolve
+from jaxkern.ops.conv.folding import pad_axis
 from jaxkern.ops.conv.guarded import lax_convolution
 from jaxkern.ops.conv.layer import Operands
 from jaxkern.ops.conv.window import Window
@@ -41,6 +42,8 @@ def conv_general_dilated(
 ) -> Array:
     """`lax.conv_general_dilated`, with 1-D convolutions on `conv1d`'s kernels and the rest on lax.
 
+    A convolution is 1-D if its kernel has several taps along just one axis, as `(5, 1)` has.
+
     Pass it to Flax: `nnx.Conv(..., conv_general_dilated=jaxkern.conv_general_dilated)`. Layouts
     other than Flax's, `("NWC", "WIO", "NWC")`, cost a transpose.
 
@@ -63,32 +66,61 @@ def conv_general_dilated(
 
     (result,) = jax.make_jaxpr(plain)(x, kernel).out_avals  # lax checks the arguments
     widens = x.dtype in HALF_FLOATS and result.dtype == jnp.float32
-    if x.ndim != 3 or batch_group_count != 1 or not (result.dtype == x.dtype or widens):
+    time = _find_time(
+        kernel, numbers := lax.conv_dimension_numbers(x.shape, kernel.shape, dimension_numbers)
+    )
+    if time is None or batch_group_count != 1 or not (result.dtype == x.dtype or widens):
         kind = "convolutions that are not 1-D, have batch groups, or change the dtype like this"
         formula_for(kind, implementation)
         return plain(x, kernel)
 
-    x_axes, kernel_axes, y_axes = (
-        (first, time, second)
-        for first, second, time in lax.conv_dimension_numbers(
-            x.shape, kernel.shape, dimension_numbers
-        )
-    )
-    outputs, taps, inputs = kernel_axes
-    x = x.transpose(x_axes).astype(result.dtype)
-    kernel = kernel.transpose(taps, inputs, outputs).astype(result.dtype)
-    stride, upsampling, dilation = (
-        1 if each is None else int(each[0]) for each in (window_strides, lhs_dilation, rhs_dilation)
+    def time_last(axes: Sequence[int]) -> list[int]:
+        """The other spatial axes come after the first, so they are a part of the batch."""
+        first, second, *spatial = axes
+        return [first, *spatial[:time], *spatial[time + 1 :], spatial[time], second]
+
+    x_axes, kernel_axes, y_axes = map(time_last, numbers)
+    strides, upsamplings, dilations = (
+        [1] * (x.ndim - 2) if each is None else list(map(int, each))
+        for each in (window_strides, lhs_dilation, rhs_dilation)
     )
     if isinstance(padding, str):
-        span = (kernel.shape[0] - 1) * dilation + 1
-        padding = lax.padtype_to_pads([x.shape[1]], [span], [stride], padding)
-    before: Any = padding[0][0]
-    before = before if jax.export.is_symbolic_dim(before) else int(before)
+        sizes, taps = (
+            [a.shape[n] for n in axes[2:]] for a, axes in zip((x, kernel), numbers[:2], strict=True)
+        )
+        spans = [(n - 1) * d + 1 for n, d in zip(taps, dilations, strict=True)]
+        padding = lax.padtype_to_pads(sizes, spans, strides, padding)
+    edges: Any = [
+        [n if jax.export.is_symbolic_dim(n) else int(n) for n in pair] for pair in padding
+    ]
+    for index, axis in enumerate(numbers.lhs_spec[2:]):
+        if index != time:
+            x = _resample(x, axis, edges[index], upsamplings[index], strides[index])
+
+    x = x.transpose(x_axes).astype(result.dtype)
+    kernel = kernel.transpose(kernel_axes).astype(result.dtype)
+    kernel = jnp.moveaxis(kernel.squeeze(range(1, kernel.ndim - 2)), 0, -1)
+    window = Window(
+        kernel.shape[0], strides[time], upsamplings[time], dilations[time], edges[time][0]
+    )
     y = convolve(
-        Operands(x, kernel), Window(kernel.shape[0], stride, upsampling, dilation, before),
-        result.shape[y_axes[1]], groups=int(feature_group_count), precision=precision,
-        implementation=implementation,
+        Operands(x, kernel), window, result.shape[y_axes[-2]], groups=int(feature_group_count),
+        precision=precision, implementation=implementation,
     )  # fmt: skip
     y = broadcast_to(y.transpose(np.argsort(y_axes)), result)
     return weak_like(y, lhs, rhs) if result.weak_type else y
+
+
+def _find_time(kernel: Array, numbers: Any) -> int | None:
+    """Which spatial axis the taps lie along, if that is only one."""
+    taps = [kernel.shape[axis] for axis in numbers.rhs_spec[2:]]
+    axes = [index for index, size in enumerate(taps) if size != 1 or len(taps) == 1]
+    return axes[0] if len(axes) == 1 else None
+
+
+def _resample(x: Array, axis: int, edges: Sequence[Any], upsampling: int, stride: int) -> Array:
+    """All that a convolution does along an axis with one tap."""
+    if edges == [0, 0] and upsampling == stride == 1:
+        return x
+    padded = pad_axis(gathered(x, axis), axis, edges[0], edges[1], upsampling - 1)
+    return lax.slice_in_dim(padded, 0, padded.shape[axis], stride, axis)

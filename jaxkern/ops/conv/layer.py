@@ -13,6 +13,15 @@ from jaxkern.ops.activations import Activation
 from jaxkern.ops.conv.window import Window
 
 
+def swap_channels(kernel: Array, groups: int) -> Array:
+    """From `[taps, a, groups * b]` to `[taps, b, groups * a]`."""
+    if groups == 1:
+        return kernel.mT
+    taps, inner, outer = kernel.shape
+    split = kernel.reshape(taps, inner, groups, outer // groups)
+    return split.swapaxes(1, 3).reshape(taps, outer // groups, groups * inner)
+
+
 class Operands(NamedTuple):
     """A layer's arrays, or their types, tangents or positions. Those that it lacks are None.
 
@@ -22,6 +31,7 @@ class Operands(NamedTuple):
         packed: A copy of the kernel in the order of `kernels.anti_alias`, if one was made ahead.
         x_lengths, y_lengths: For each clip, the steps after which the activated x, or y, is zeros.
         primal: Where a `Slope` is taken.
+        segment_ids: int32, for each step of x. No tap joins two steps unless all are equal between.
     """
 
     x: Any
@@ -34,6 +44,7 @@ class Operands(NamedTuple):
     x_lengths: Any = None
     y_lengths: Any = None
     primal: Any = None
+    segment_ids: Any = None
 
     @property
     def weights(self) -> list[Any]:
@@ -86,7 +97,7 @@ class Layer:
     Attributes:
         length: The steps of y.
         transposed: Whether the kernel is `[taps, out, in]` rather than `[taps, in, out]`, as it is
-            in a signal's gradient.
+            in a signal's gradient. Either way, its middle axis has only one group's channels.
     """
 
     window: Window
@@ -109,10 +120,10 @@ class Layer:
         return self.input_activation if isinstance(self.input_activation, Activation) else None
 
     def outputs(self, kernel: Array | ShapedArray) -> Any:
-        return kernel.shape[1 if self.transposed else 2]
+        return kernel.shape[1] * self.groups if self.transposed else kernel.shape[2]
 
     def inputs_first(self, kernel: Array) -> Array:
-        return jnp.swapaxes(kernel, 1, 2) if self.transposed else kernel
+        return swap_channels(kernel, self.groups) if self.transposed else kernel
 
     def result(self, x: ShapedArray, kernel: ShapedArray) -> ShapedArray:
         """The type of y, which is sharded like x."""
@@ -133,9 +144,10 @@ class WeightGradient:
     dtype: Any
     bias: bool = False
     input_activation: Activation | None = None
+    groups: int = 1
 
     def results(self, x: ShapedArray, g: ShapedArray) -> list[ShapedArray]:
         """Every shard holds all of each."""
-        shape = self.window.taps, x.shape[-1], g.shape[-1]
+        shape = self.window.taps, x.shape[-1] // self.groups, g.shape[-1]
         bias = [result_type([x, g], shape[2:], jnp.dtype(jnp.float32), [None])] * self.bias
         return [result_type([x, g], shape, self.dtype, [None] * 3), *bias]

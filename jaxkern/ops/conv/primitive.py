@@ -17,13 +17,13 @@ from jaxkern._core.remat import StandIn, checkpoint_as
 from jaxkern._core.rowwise import RowwisePrimitive
 from jaxkern.ops.activations import Activation, activate, times_slope
 from jaxkern.ops.conv.backward_fusion import fuse_slope, fuse_sums
-from jaxkern.ops.conv.formula import formula, weight_gradient_formula
+from jaxkern.ops.conv.formula import flat_formula, weight_gradient_formula
 from jaxkern.ops.conv.fusion import call_layer, call_weight_gradient
-from jaxkern.ops.conv.kernels import dense, weight_gradient
+from jaxkern.ops.conv.kernels import dense, grouped, weight_gradient
 from jaxkern.ops.conv.layer import Layer, Operands, WeightGradient
 
 
-class _ClipPrimitive(RowwisePrimitive):
+class ClipPrimitive(RowwisePrimitive):
     """Its rows are clips, so it needs time and the channels whole."""
 
     def core(self, *avals: ShapedArray, **params: Any) -> Core:
@@ -36,15 +36,12 @@ class _ClipPrimitive(RowwisePrimitive):
         return super().lower(platform, ctx, operands, **params)
 
 
-class _LayerPrimitive(_ClipPrimitive):
+class _LayerPrimitive(ClipPrimitive):
     """Its parameters are the `layer`, and the `tree` that gives its flat operands their names."""
 
     def __init__(self) -> None:
         def results(x: ShapedArray, kernel: ShapedArray, *_: Any, layer: Layer, tree: Any) -> Any:
             return [layer.result(x, kernel)] * (1 + layer.save)
-
-        def flat_formula(*operands: Array, layer: Layer, tree: Any) -> list[Array]:
-            return formula(tree.unflatten(operands), layer)
 
         super().__init__("conv1d", formula=flat_formula, results=results, platforms=CUDA_ALONE)
 
@@ -54,13 +51,16 @@ class _LayerPrimitive(_ClipPrimitive):
 
     def pays(self, hardware: Hardware, /, *avals: ShapedArray, **params: Any) -> bool:
         layer, (x, kernel, *_) = params["layer"], avals
-        return hardware.is_hopper and dense.pays(hardware, layer.window, x, layer.result(x, kernel))
+        y = layer.result(x, kernel)
+        if layer.groups > 1:
+            return hardware.is_hopper and grouped.pays(x, y)
+        return hardware.is_hopper and dense.pays(hardware, layer.window, x, y)
 
     def call(self, hardware: Hardware, /, *operands: Array, **params: Any) -> Sequence[Array]:
         return call_layer(hardware, params["tree"].unflatten(operands), params["layer"])
 
 
-class _WeightGradientPrimitive(_ClipPrimitive):
+class _WeightGradientPrimitive(ClipPrimitive):
     """Its operands are x and y's cotangent, and its parameter is the `gradient`."""
 
     def __init__(self) -> None:
@@ -78,8 +78,10 @@ class _WeightGradientPrimitive(_ClipPrimitive):
         return {"gradient": replace(params["gradient"], dtype=jnp.dtype(jnp.float32))}
 
     def pays(self, hardware: Hardware, /, *avals: ShapedArray, **params: Any) -> bool:
-        window = params["gradient"].window
-        return hardware.is_hopper and weight_gradient.pays(hardware, window, avals[1])
+        gradient, (x, g) = params["gradient"], avals
+        if gradient.groups > 1:
+            return hardware.is_hopper and grouped.pays(x, g)
+        return hardware.is_hopper and weight_gradient.pays(hardware, gradient.window, g)
 
     def call(self, hardware: Hardware, /, *operands: Array, **params: Any) -> Sequence[Array]:
         x, g = operands
@@ -126,7 +128,7 @@ def apply_slope(values: Array, activation: Activation, primal: Array) -> Array:
     return slope_p(values, primal, activation=activation, implementation=None)[0]
 
 
-def _as_conv_general_dilated(*, layer: Layer, tree: Any, **_: Any) -> StandIn:
+def as_conv_general_dilated(*, layer: Layer, tree: Any, **_: Any) -> StandIn:
     """As in plain JAX, a policy that saves convolutions keeps z, and the activation runs again."""
     params = {
         "window_strides": (layer.window.stride,),
@@ -145,4 +147,4 @@ def _as_conv_general_dilated(*, layer: Layer, tree: Any, **_: Any) -> StandIn:
 layer_p, weight_gradient_p = _LayerPrimitive(), _WeightGradientPrimitive()
 slope_p = _SlopePrimitive()
 drop_unused_saves(layer_p, "layer")
-checkpoint_as(layer_p, _as_conv_general_dilated)
+checkpoint_as(layer_p, as_conv_general_dilated)

@@ -53,3 +53,10 @@ def combine(y: Array, residuals: tuple[Array, ...], scale: float) -> Array:
     wide = arithmetic_dtype(y.dtype) if jnp.issubdtype(y.dtype, jnp.floating) else y.dtype
     total = sum((residual.astype(wide) for residual in residuals), y.astype(wide))
     return (total if scale == 1 else total * scale).astype(y.dtype)
+
+
+def with_fewer_residuals(operands: Operands, most: int) -> Operands:
+    if len(operands.residuals) <= most:
+        return operands
+    kept, (first, *rest) = operands.residuals[: most - 1], operands.residuals[most - 1 :]
+    return operands._replace(residuals=(*kept, combine(first, tuple(rest), 1)))

@@ -31,6 +31,11 @@ class Window:
     def period(self) -> int:
         return self.stride * self.upsampling
 
+    @property
+    def attributes(self) -> dict[str, int]:
+        """As a binding reads it."""
+        return {name: value for name, value in vars(self).items() if name != "taps"}
+
     def transposed(self) -> "Window":
         """The same links, from y to x."""
         return replace(

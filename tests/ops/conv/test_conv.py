@@ -373,7 +373,6 @@ X, KERNEL = np.ones((2, 5, 4), np.float32), np.ones((3, 4, 6), np.float32)
         ({"groups": 2}, ValueError, r"\[taps, in / 2, out\]"),
         ({"groups": 4, "kernel": KERNEL[:, :1]}, ValueError, "groups=4 must divide the outputs"),
         ({"precision": "exact"}, ValueError, "precision must be"),
-        ({"groups": 2, "kernel": KERNEL[:, :2]}, NotImplementedError, "kernel for groups"),
         ({"precision": "highest"}, NotImplementedError, 'float32 at precision="highest"'),
         ({"dilation": 2**30}, NotImplementedError, "a window of more than"),
     ],

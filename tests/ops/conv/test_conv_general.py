@@ -57,10 +57,26 @@ def test_random_arguments(rng, seed):
     check(rng, shapes, *arguments, implementation="xla" if seed % 3 == 0 else "ffi")
 
 
-@pytest.mark.parametrize("upsampling", [1, 3])
-def test_feature_groups(rng, upsampling):
-    arguments = [1], [(2, 3)], [upsampling], None, FLAX, 2
-    check(rng, [(2, 9, 4), (5, 2, 6)], *arguments, implementation=None)
+@pytest.mark.parametrize(("upsampling", "dilation"), [(1, 1), (3, 1), (3, 2)])
+@pytest.mark.parametrize("kernel", [(5, 2, 6), (5, 1, 4)], ids=["grouped", "depthwise"])
+def test_feature_groups(rng, kernel, upsampling, dilation):
+    check(rng, [(2, 9, 4), kernel], [1], [(2, 3)], [upsampling], [dilation], FLAX, 4 // kernel[1])
+
+
+@pytest.mark.parametrize(
+    ("shapes", "arguments"),
+    [
+        ([(2, 3, 20, 3), (4, 3, 5, 1)], ([3, 1], [(2, 2), (0, 0)])),
+        ([(2, 5, 9, 4), (1, 3, 1, 4)], ([2, 2], "SAME", None, [2, 3], ("NHWC", "HWIO", "NHWC"), 4)),
+        (
+            [(2, 4, 3, 8, 2), (6, 2, 1, 3, 1)],
+            ([1, 1, 2], [(1, -1), (1, 1), (0, 3)], [2, 1, 1], None, None, 2),
+        ),
+    ],
+    ids=["period discriminator", "depthwise", "3-D"],
+)
+def test_a_kernel_with_taps_along_one_axis_is_1_d(rng, shapes, arguments):
+    check(rng, shapes, *arguments)
 
 
 @pytest.mark.parametrize(
@@ -97,19 +113,20 @@ FLAX_OPTIONS = [
     {"padding": "CAUSAL", "kernel_dilation": 3},
     {"padding": "CIRCULAR", "strides": 2},
     {"padding": 2, "input_dilation": 2},
+    {"feature_group_count": 2},
 ]
 
 
-def assert_same_layer(rng, build):
+def assert_same_layer(rng, build, shape=(2, 17, 6), kernels=("conv1d", "conv1d_weight_gradient")):
     """`build(**hook)` gives a function of the parameters and x, and the parameters."""
     (theirs, params), (hooked, _) = build(), build(conv_general_dilated=ours)
-    arrays = jax.tree.map(lambda a: exact_in_tf32(rng, a.shape), (params, np.ones((2, 17, 6))))
+    arrays = jax.tree.map(lambda a: exact_in_tf32(rng, a.shape), (params, np.ones(shape)))
     g = exact_in_tf32(rng, jax.eval_shape(theirs, *arrays).shape)
 
     def run(f):
         return jax.jit(lambda *arrays: (f(*arrays), jax.vjp(f, *arrays)[1](g)))
 
-    assert kernels_in(run(hooked).lower(*arrays)) == {"conv1d", "conv1d_weight_gradient"}
+    assert kernels_in(run(hooked).lower(*arrays)) == set(kernels)
     assert_close(run(hooked)(*arrays), run(theirs)(*arrays))
 
 
@@ -122,6 +139,17 @@ def test_flax_nnx(rng, options):
         return lambda state, x: nnx.merge(graph, state)(x), state
 
     assert_same_layer(rng, build)
+
+
+def test_a_depthwise_flax_layer_in_two_dimensions(rng):
+    nnx = pytest.importorskip("flax.nnx")
+
+    def build(**hook):
+        conv = nnx.Conv(6, 6, (5, 1), (3, 1), feature_group_count=6, rngs=nnx.Rngs(0), **hook)
+        graph, state = nnx.split(conv)
+        return lambda state, x: nnx.merge(graph, state)(x), state
+
+    assert_same_layer(rng, build, (2, 17, 3, 6), ["depthwise_conv1d", "depthwise_conv1d_cotangent"])
 
 
 @pytest.mark.parametrize("options", FLAX_OPTIONS, ids=str)

@@ -18,6 +18,7 @@ LAYERS = [
     layer(4, 12, 8, 8, 3, dilation=2, activation="silu", residual=True),
     layer(4, 12, 8, 6, 3, stride=4, dilation=2),
     layer(4, 12, 8, 4, 6, transposed=True, stride=3, padding=1),
+    layer(4, 12, 8, 8, 3, transposed=True, stride=2, groups=2),
 ]
 SPECS = {
     "time": (jax.P(None, "x"), jax.P()),
@@ -139,6 +140,36 @@ def test_where_an_auto_mesh_takes_the_formula_unless_asked(batch, channels):
         arrays = struct((batch, 200, channels)), struct((3, channels, channels))
         assert not kernels_in(jax.jit(conv1d).lower(*arrays))
         assert kernels_in(jax.jit(partial(conv1d, implementation="ffi")).lower(*arrays))
+
+
+@pytest.mark.default_flags
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.parametrize(("shape", "batch"), [((2, 2), 4), ((1, 4), 1), ((4, 1), 4)], ids=str)
+def test_sharded_channels_keep_the_depthwise_kernels(rng, kind, shape, batch):
+    """A layer of a tensor-parallel language model."""
+
+    def step(x, kernel, bias, ids, implementation=None):
+        options = {"padding": "CAUSAL", "groups": 128, "implementation": implementation}
+
+        def f(x, kernel, bias):
+            return conv1d(x, kernel, bias=bias, activation="silu", segment_ids=ids, **options)
+
+        y, pull = jax.vjp(f, x, kernel, bias)
+        return y, pull(y), jax.jvp(f, [x, kernel, bias], [x, kernel, bias])[1]
+
+    arrays = [normal(rng, s) for s in [(batch, 70, 128), (4, 1, 128), 128]]
+    arrays.append(np.int32(rng.integers(9, size=(batch, 70)) == 0))
+    specs = [("data", None, "model"), (None, None, "model"), ("model",), ("data",)]
+    mesh = jax.make_mesh(
+        shape, ("data", "model"), (AxisType[kind],) * 2, devices=jax.devices("cpu")
+    )
+    expected = jax.jit(partial(step, implementation="xla"))(*arrays)
+    with jax.set_mesh(mesh):
+        arrays = jax.device_put(arrays, [jax.P(*spec) for spec in specs])
+        program = jax.jit(step).lower(*arrays).compile()
+    assert kernels_in(program) == {"depthwise_conv1d", "depthwise_conv1d_cotangent"}
+    assert not re.search("all-gather|all-to-all|collective-permute", program.as_text())
+    assert_close(program(*arrays), expected)
 
 
 def grouped(implementation):

@@ -307,7 +307,6 @@ def test_empty_input(anti_alias, sizes):
         ({"lengths": [1.0, 2.0]}, TypeError, "lengths must have an integer dtype"),
         ({"residual": np.ones((2, 9, 3))}, ValueError, "residual must have shape"),
         ({"implementation": "cuda"}, ValueError, "implementation must be one of"),
-        ({"groups": 2, "kernel": np.ones((3, 2, 4))}, NotImplementedError, "kernel for groups"),
     ],
 )
 def test_bad_arguments(options, error, message):

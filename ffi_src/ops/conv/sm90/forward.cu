@@ -26,6 +26,7 @@ namespace jaxkern::sm90 {
 namespace {
 
 constexpr int kLoaders = 2;  // warps: one for the signal, and one for the weights
+constexpr int kNowhere = INT32_MIN / 2;  // a channel from which TMA loads zeros, in any phase
 
 struct Parameters {
   SignalMap x;
@@ -35,7 +36,8 @@ struct Parameters {
   Schedule schedule;
   Divisor<uint32_t> phase_columns;  // those that the schedule gives to each phase of y
   ForwardPlan plan;
-  int inputs;
+  int inputs;  // of a group of channels
+  Divisor<uint32_t> group_outputs;
   bool transposed;
   Epilogue out;  // its rows are lines of y, with a part for each phase
   Prologue in;
@@ -137,6 +139,7 @@ __device__ __forceinline__ void load_signal(const Parameters& p, SignalRing ring
   for (int index = blockIdx.x; index < p.schedule.count(); index += gridDim.x) {
     const Work work(p, index);
     const Position& tile = work.tile;
+    const int first_input = p.group_outputs.divide(tile.column).quotient * p.inputs;
     for_each_stage<T>(p, work.turn, [&](const TapGroup& group, int input) {
       const int first = tile.row + group.line;
       LoadBarrier& landed = reserve(
@@ -146,7 +149,7 @@ __device__ __forceinline__ void load_signal(const Parameters& p, SignalRing ring
       for (int box = 0, line = 0; box < p.plan.signal_boxes;
            ++box, line += p.plan.signal_box_lines) {
         p.x.load(landed, &ring.stage() + line * kLineBytes, group.phase,
-                 {input, first + line, tile.entry});
+                 {input < p.inputs ? first_input + input : kNowhere, first + line, tile.entry});
       }
       ring.advance();
     });
@@ -367,14 +370,15 @@ Parameters make_parameters(const ConvArgs& args, const ForwardPlan& plan) {
   return {SignalMap::make<Loaded>(args.x, args.batch, args.x_steps, args.window.stride,
                                   plan.signal_box_lines),
           make_tensor_map<Loaded>(args.weights, args.window.taps,
-                                  args.transposed ? args.outputs : args.inputs, args.weights.pitch,
+                                  args.transposed ? args.outputs : args.group_inputs(), args.weights.pitch,
                                   plan.weight_box_lines),
           PartedMaps::make<T>(out, phases, args.y_steps - (out.m - 1) * phases),
           StagedOperands::make<T>(args, tile),
           Schedule({1, out.batch, out.m, phases * phase_columns}, tile.rows(), tile.columns),
           Divisor<uint32_t>(phase_columns),
           plan,
-          int(args.inputs),
+          int(args.group_inputs()),
+          Divisor<uint32_t>(args.group_outputs()),
           args.transposed,
           out,
           args.in,

@@ -13,7 +13,7 @@ int element_bytes(const ConvArgs& args) { return args.dtype == DType::kFloat32 ?
 
 // The pieces of the inputs that each fill a line.
 int64_t count_chunks(const ConvArgs& args) {
-  return ceil_div(args.inputs * element_bytes(args), kLineBytes);
+  return ceil_div(args.group_inputs() * element_bytes(args), kLineBytes);
 }
 
 // Gives what is left of shared memory to the ring that looks fewer taps ahead. The signal comes
@@ -46,7 +46,7 @@ double estimate_time(const ConvArgs& args, const ForwardPlan& plan, int multipro
                         ceil_div(ceil_div(args.y_steps, taps.y_phases), tile.rows());
   const double waves = ceil_div(tiles, multiprocessors);
   const double count = ceil_div(taps.count, taps.y_phases);
-  const double slices = ceil_div(args.inputs * element_bytes(args), kSliceBytes);
+  const double slices = ceil_div(args.group_inputs() * element_bytes(args), kSliceBytes);
   const double multiplying = count * slices * tile.slice_cycles();
   const double signal_lines = taps.groups * (tile.rows() + taps.halo());
   const double lines = signal_lines + !plan.resident * count * tile.columns;
@@ -77,7 +77,7 @@ ForwardPlan plan_forward(const ConvArgs& args, int index) {
   const int boxes = ceil_div(tile.rows() + taps.halo(), kMostBoxLines);
   const int lines = round_up(ceil_div(tile.rows() + taps.halo(), boxes), 8);
   const int weight_lines =
-      args.transposed ? tile.columns : clamp(round_up(args.inputs, 16), 32, kBox);
+      args.transposed ? tile.columns : clamp(round_up(args.group_inputs(), 16), 32, kBox);
   const int weight_boxes = args.transposed ? 1 : ceil_div(tile.columns, kBox);
   ForwardPlan plan{
       index,
@@ -107,6 +107,7 @@ ForwardPlan choose_forward_plan(const ConvArgs& args, int multiprocessors) {
     // The epilogue stores whole boxes, which would run into the next tile.
     const int columns = kForwardTiles[index].columns;
     if (columns % kBox && columns < args.outputs) continue;
+    if (!kForwardTiles[index].fits_groups(args)) continue;
     const bool needs_activators = args.in.exists() || args.out.rescales();
     if (needs_activators && !count_activators(kForwardTiles[index], args.out.is_linear())) continue;
     const ForwardPlan plan = plan_forward(args, index);

@@ -10,7 +10,8 @@ namespace jaxkern::sm90 {
 struct GradientParameters {
   SignalMap x, y_cotangent;
   GradientPlan plan;
-  int batch, inputs, outputs;
+  int batch, outputs;
+  int inputs, group_outputs;  // of a group of channels
   Activation input_activation;
   Matrix weights;
   bool float_result;

@@ -13,7 +13,7 @@ constexpr double kWorthShorterChunks = 0.9;  // of the steps that long ones woul
 GradientPlan lay_out(const WeightGradientArgs& args, int index, int steps, int passes) {
   const TileShape tile = kGradientTiles[index];
   const Taps taps(args.window, kMostHalo);
-  const int boxes = ceil_div(args.inputs, kBox), each = kConsumers * tile.boxes;
+  const int boxes = ceil_div(args.group_inputs(), kBox), each = kConsumers * tile.boxes;
   const int64_t slots = int64_t{taps.groups} * boxes * taps.group_size;
   const int64_t per_clip = ceil_div(ceil_div(args.y_steps, taps.y_phases), steps);
   const int64_t across = ceil_div(args.outputs, tile.columns),
@@ -81,6 +81,7 @@ GradientPlan choose_gradient_plan(const WeightGradientArgs& args, int passes, in
   double least = std::numeric_limits<double>::infinity();
   for (int index = 0; index < int(kGradientTiles.size()); ++index) {
     const TileShape tile = kGradientTiles[index];
+    if (!tile.fits_groups(args)) continue;
     // Long chunks have less halo, and short ones less padding at the end of a short clip.
     GradientPlan plan = lay_out(args, index, 2 * kBox, passes);
     const GradientPlan shorter = lay_out(args, index, kBox, passes);

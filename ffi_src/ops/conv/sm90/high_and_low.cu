@@ -7,12 +7,12 @@ namespace jaxkern::sm90 {
 namespace {
 
 constexpr int kThreads = 256;
-using Halves = Vector<BFloat16>;
+using Parts = Vector<BFloat16>;
 using Floats = Vector<float>;
 
 struct Split {
   const Floats* from;
-  Halves* to;
+  Parts* to;
   int64_t vectors;  // of each part
   Activation activation;
 };
@@ -30,9 +30,9 @@ __global__ void __launch_bounds__(kThreads) split_kernel(Split first, Split seco
       for (int i = 0; i < Floats::kSize; ++i) four[i] = f(four[i]).value;
     }
   });
-  Halves high, low;
+  Parts high, low;
 #pragma unroll
-  for (int i = 0; i < Halves::kSize; ++i) {
+  for (int i = 0; i < Parts::kSize; ++i) {
     constexpr float kLargest = 0x1.fep127f;  // of bfloat16. A finite value must not round past it.
     const float x = loaded[i / Floats::kSize][i % Floats::kSize];
     high[i] = BFloat16(isfinite(x) ? fminf(fmaxf(x, -kLargest), kLargest) : x);
@@ -46,8 +46,8 @@ __global__ void __launch_bounds__(kThreads) split_kernel(Split first, Split seco
 
 WeightGradientArgs split_into_high_and_low(Executor stream, WeightGradientArgs args) {
   const auto place = [&](Matrix& signal, int64_t steps, Activation activation) {
-    const int64_t vectors = args.batch * steps * signal.pitch / Halves::kSize;
-    const Split split{static_cast<Floats*>(signal.data), args.workspace.take<Halves>(2 * vectors),
+    const int64_t vectors = args.batch * steps * signal.pitch / Parts::kSize;
+    const Split split{static_cast<Floats*>(signal.data), args.workspace.take<Parts>(2 * vectors),
                       vectors, activation};
     signal = {split.to, signal.pitch, steps * signal.pitch};
     return split;

@@ -9,15 +9,16 @@
 
 namespace jaxkern::sm90 {
 
-// All the kernels need aligned lines, phases of y that start on a box, and coordinates that fit 32
-// bits. A box of x may run on into the next phase, since it meets zeros past the weights' end.
+// All the kernels need aligned lines, phases and groups of y that start on a box, and coordinates
+// that fit 32 bits. A box of x may run on into the next phase or group, since it meets zeros past
+// the weights' end.
 inline bool supports(const Convolution& c, std::initializer_list<Matrix> others) {
   const Window& w = c.window;
-  if (widest_unit(c.x.data, 2 * c.inputs, 2 * c.outputs) < 16) return false;
+  if (widest_unit(c.x.data, 2 * c.group_inputs(), 2 * c.outputs) < 16) return false;
   for (const Matrix& matrix : others) {
     if (widest_unit(matrix.data) < 16) return false;
   }
-  if (w.upsampling > 1 && c.outputs % kBox) return false;
+  if ((w.upsampling > 1 || c.groups > 1) && c.group_outputs() % kBox) return false;
   if (std::min({c.batch, c.x_steps, c.y_steps, c.inputs, c.outputs, w.taps}) == 0) return false;
   const double reach = (w.taps + 2.0 * w.stride * w.upsampling) * w.dilation + std::abs(w.before);
   return std::max({2.0 * c.batch, 1.0 * c.x_steps, c.y_steps + reach, 1.0 * w.stride * c.inputs,
@@ -34,7 +35,8 @@ inline bool supports(const Convolution& c, const Matrix& weights, const Epilogue
 // then run on into the next phase.
 inline bool supports(const ConvArgs& args) {
   return supports(args, args.weights, args.out) &&
-         (!args.in.lengths || args.window.stride == 1 || args.inputs % kBox == 0) &&
+         (!args.in.lengths || args.window.stride == 1 || args.group_inputs() % kBox == 0) &&
+         (args.groups == 1 || !args.in.snake.alpha) &&
          (args.dtype != DType::kFloat32 || args.transposed) && args.in.activation.keeps_zero() &&
          (!args.slope.activation ||
           (args.out.is_linear() && !args.in.exists() && supports(args, {args.slope.primal})));
@@ -61,7 +63,7 @@ inline bool supports(const WeightGradientArgs& args) {
   const int64_t copies = round_up(args.batch * args.x_steps * args.inputs, kLineElements<float>) +
                          args.batch * args.y_steps * args.outputs;
   return supports(args, {args.y_cotangent, args.weights, {args.bias, 0, 0}}) &&
-         (args.window.stride == 1 || args.inputs % kBox == 0) &&
+         (args.window.stride == 1 || args.group_inputs() % kBox == 0) &&
          args.input_activation.keeps_zero() &&
          (args.dtype != DType::kFloat32 || copies <= args.workspace.room<float>());
 }

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <array>
 
-#include "jaxkern/activations.h"
+#include "ops/conv/conv.h"
 #include "sm90/box.h"
 
 namespace jaxkern::sm90 {
@@ -16,6 +16,11 @@ struct TileShape {
   int boxes, columns;
 
   constexpr int rows() const { return kConsumers * boxes * kBox; }
+
+  // All of a tile's outputs must read the same inputs.
+  bool fits_groups(const Convolution& c) const {
+    return c.groups == 1 || c.group_outputs() % columns == 0;
+  }
 
   // The cycles of one slice of all its products. A narrow wgmma waits for shared memory.
   double slice_cycles() const {

@@ -49,7 +49,8 @@ __device__ __forceinline__ void load_chunks(const GradientParameters& p, ChunkRi
     if (is_signal) {
       const int window = first_window + lane - kBoxes;
       const TapGroup group = plan.taps.group(part.turn, window / plan.input_boxes);
-      phase = group.phase, channel = window % plan.input_boxes * kBox, line = group.line;
+      phase = group.phase, line = group.line;
+      channel = part.column / p.group_outputs * p.inputs + window % plan.input_boxes * kBox;
       offset = kBoxes * box_bytes + (lane - kBoxes) * plan.window_bytes();
     }
     const int bytes = kBoxes * box_bytes + windows * plan.window_bytes();
@@ -216,8 +217,9 @@ void launch_plan(Executor stream, WeightGradientArgs args, const GradientPlan& p
                          plan.steps),
       plan,
       int(args.batch),
-      int(args.inputs),
       int(args.outputs),
+      int(args.group_inputs()),
+      int(args.group_outputs()),
       args.input_activation,
       args.weights,
       args.float_result,

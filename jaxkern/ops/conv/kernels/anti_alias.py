@@ -41,6 +41,7 @@ def takes(operands: Operands, layer: Layer) -> bool:
     keeps_length = layer.length == operands.x.shape[-2]
     return (
         can_pack(kernel.shape, kernel.dtype)
+        and layer.groups == 1
         and not layer.activation
         and not w.flipped
         and w.period == 1

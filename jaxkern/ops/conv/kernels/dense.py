@@ -70,7 +70,9 @@ def takes_lengths(operands: Operands, layer: Layer) -> bool:
     if layer.window.period == 1:
         return True
     layout = _fastest_layout(operands, layer)
-    return not layout.folding and (layer.window.stride == 1 or layout.inputs % BOX == 0)
+    return not layout.folding and (
+        layer.window.stride == 1 or layout.inputs // layer.groups % BOX == 0
+    )
 
 
 def takes_input_activation(operands: Operands, layer: Layer) -> bool:
@@ -78,7 +80,8 @@ def takes_input_activation(operands: Operands, layer: Layer) -> bool:
     if (named := layer.named_input_activation) and not named.keeps_zero:
         return False
     window, (*steps, inputs) = layer.window, operands.x.shape
-    outputs, lines = layer.outputs(operands.kernel) * window.upsampling, math.prod(steps)
+    inputs, lines = inputs // layer.groups, math.prod(steps)
+    outputs = layer.outputs(operands.kernel) // layer.groups * window.upsampling
     if named and named.is_piecewise_linear:
         is_long = not isinstance(lines, int) or lines >= HIDING_LINES
         is_hidden = is_long and window.taps >= HIDING_TAPS * window.period
@@ -180,8 +183,10 @@ def _fastest_layout(operands: Operands, layer: Layer) -> Layout:
         stored_boxes = w.upsampling * math.ceil(layout.outputs / BOX)
         return w.taps * tap / BOX + STORED_BOX_CYCLES * stored_boxes + LINE_CYCLES
 
-    # Narrow phases are better folded or padded than left in a box that is mostly the next one's.
     channels = operands.x.shape[-1], layer.outputs(operands.kernel)
+    if layer.groups > 1:
+        return Layout(None, layer.window, *channels, layer.groups)
+    # Narrow phases are better folded or padded than left in a box that is mostly the next one's.
     unit = ALIGNMENT if channels[0] > 2 * BOX else BOX
     return cheapest_layout(unfolded_layout(layer.window, *channels, unit), *channels, cycles)
 

@@ -28,12 +28,14 @@ class Layout:
 
     Attributes:
         inputs, outputs: The channels of a line, with the zeros.
+        groups: More than one need no rearranging here, since `grouped.Blocks` has done it.
     """
 
     folding: Folding | None
     window: Window
     inputs: int
     outputs: int
+    groups: int = 1
 
     @property
     def x_steps(self) -> int:
@@ -45,8 +47,7 @@ class Layout:
 
     @property
     def attributes(self) -> dict[str, Any]:
-        """The window, as a binding reads it."""
-        return {name: value for name, value in vars(self.window).items() if name != "taps"}
+        return self.window.attributes | ({"groups": self.groups} if self.groups > 1 else {})
 
     def arrange_x(self, x: Array) -> Array:
         return _arrange(x, self.x_steps, self.inputs)
@@ -56,7 +57,7 @@ class Layout:
 
     def arrange_kernel(self, kernel: Array) -> Array:
         kernel = self.folding.kernel(kernel) if self.folding else kernel
-        return pad_to(pad_to(kernel, 1, self.inputs), 2, self.outputs)
+        return pad_to(pad_to(kernel, 1, self.inputs // self.groups), 2, self.outputs)
 
 
 def unfolded_layout(window: Window, inputs: int, outputs: int, phase_unit: int = BOX) -> Layout:

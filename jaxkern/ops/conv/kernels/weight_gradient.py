@@ -55,12 +55,17 @@ def takes_input_activation(g: Array, gradient: WeightGradient) -> bool:
     if g.dtype == jnp.float32:  # which it copies anyway
         return True
     most = MAX_RECTIFIED_OUTPUTS if activation.is_piecewise_linear else MAX_EXPONENTIAL_OUTPUTS
-    return g.shape[-1] * gradient.window.upsampling <= most
+    return g.shape[-1] // gradient.groups * gradient.window.upsampling <= most
 
 
 def call(hardware: Hardware, x: Array, g: Array, gradient: WeightGradient) -> list[Array]:
-    kernel_shape = gradient.window.taps, x.shape[-1], g.shape[-1]
-    layout = _fastest_layout(gradient.window, *kernel_shape[1:])
+    window, channels, groups = gradient.window, (x.shape[-1], g.shape[-1]), gradient.groups
+    kernel_shape = window.taps, channels[0] // groups, channels[1]
+    layout = (
+        Layout(None, window, *channels, groups)
+        if groups > 1
+        else _fastest_layout(window, *channels)
+    )
     x, g, window = layout.arrange_x(x), layout.arrange_y(g), layout.window
     if periods := packed_periods(hardware, window, x.shape[1], g.shape):
         x, g = pack_clips(x, periods * window.stride), pack_clips(g, periods * window.upsampling)
@@ -68,7 +73,7 @@ def call(hardware: Hardware, x: Array, g: Array, gradient: WeightGradient) -> li
     # A weight that is folded into several places gets a term from each.
     dtype = jnp.float32 if layout.folding and layout.folding.periods > 1 else gradient.dtype
     types = [
-        jax.ShapeDtypeStruct((window.taps, layout.inputs, layout.outputs), dtype),
+        jax.ShapeDtypeStruct((window.taps, layout.inputs // groups, layout.outputs), dtype),
         *[jax.ShapeDtypeStruct((window.upsampling, layout.outputs), jnp.float32)] * gradient.bias,
         jax.ShapeDtypeStruct((_workspace(x, g, window),), jnp.float32),
     ]

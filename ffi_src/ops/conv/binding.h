@@ -1,0 +1,98 @@
+// The operands and attributes that every kind of convolution has.
+#pragma once
+
+#include <numeric>
+
+#include "jaxkern/call.h"
+#include "ops/conv/conv.h"
+
+namespace jaxkern {
+
+// `array` must be [entries, lines, columns].
+inline Matrix to_matrix(const Array& array, int64_t entries, int64_t lines, int64_t columns) {
+  return {array.shaped({entries, lines, columns}).data, columns, array.shape.stride(-3)};
+}
+
+inline Window take_window(const Call& call, int64_t taps) {
+  const auto integer = [&](std::string_view name, int64_t least) {
+    const auto value = call.attribute<int64_t>(name);
+    require(least <= value && value <= INT32_MAX, name, " is ", value);
+    return value;
+  };
+  const Window window{taps,
+                      integer("stride", 1),
+                      integer("upsampling", 1),
+                      integer("dilation", 1),
+                      integer("before", INT32_MIN),
+                      call.attribute<bool>("flipped")};
+  require(window.stride == 1 || window.upsampling == 1, "stride or upsampling must be 1");
+  require(std::gcd(window.upsampling, window.dilation) == 1,
+          "upsampling and dilation must share no factor");
+  return window;
+}
+
+inline Convolution take_convolution(const Call& call, const Array& x, int64_t taps, const Array& y) {
+  Convolution c{x.dtype,        take_window(call, taps), x.shape.at(-3), x.shape.at(-2),
+                y.shape.at(-2), x.shape.at(-1),          y.shape.at(-1), {}};
+  c.x = to_matrix(x, c.batch, c.x_steps, c.inputs);
+  c.groups = call.attribute<int64_t>("groups", 1);
+  require(c.groups > 0 && c.inputs % c.groups == 0 && c.outputs % c.groups == 0, "groups is ",
+          c.groups);
+  return c;
+}
+
+// A flat array that has no channels. With "has_channel_shards" it comes once for each of those.
+inline const int32_t* take_integers(Call& call, std::string_view name, int64_t count) {
+  const Array array = call.operand(name).of(DType::kInt32);
+  const bool repeats = call.attribute<bool>("has_channel_shards", false) && array.size() > count;
+  return static_cast<const int32_t*>((repeats ? array : array.shaped({count})).data);
+}
+
+inline const int32_t* take_lengths(Call& call, const Convolution& c) {
+  return take_integers(call, "lengths", c.batch);
+}
+
+// Operands: the bias if `bias`, the residual if `residual`, `addends` more of those, then the
+// lengths if `has_lengths`. Results after y: z if `save`.
+inline Epilogue take_epilogue(Call& call, const Convolution& c, const Array& y) {
+  Epilogue out{};
+  out.batch = c.batch, out.m = c.y_steps, out.n = c.outputs;
+  out.nonlinearity = take_nonlinearity(call, /*gated=*/false, /*may_be_none=*/true);
+  out.float_result = c.dtype == DType::kFloat32;
+  out.scale = call.attribute<float>("scale", 1);
+  const auto like_y = [&](const Array& array) {
+    return to_matrix(array.of(c.dtype), out.batch, out.m, out.n);
+  };
+  out.y = like_y(y);
+  if (call.attribute<bool>("bias")) {
+    const Array bias = call.operand("bias").shaped({out.n});
+    out.float_bias = bias.dtype == DType::kFloat32;
+    out.bias[0] = {(out.float_bias ? bias : bias.of(c.dtype)).data, out.n, 0};
+  }
+  const auto addends = call.attribute<int64_t>("addends", 0);
+  require(0 <= addends && addends < Epilogue::kMostResiduals, "addends is ", addends);
+  out.residual_count = call.attribute<bool>("residual") + addends;
+  for (int r = 0; r < out.residual_count; ++r) out.residuals[r] = like_y(call.operand("residual"));
+  if (call.attribute<bool>("has_lengths", false)) out.lengths = take_lengths(call, c);
+  if (call.attribute<bool>("save")) out.z[0] = like_y(call.result("z"));
+  return out;
+}
+
+inline InputSnake take_snake(Call& call, const Convolution& c) {
+  const auto parameter = [&](std::string_view name) {
+    return static_cast<float*>(call.operand(name).of(DType::kFloat32).shaped({c.inputs}).data);
+  };
+  return {parameter("alpha"), parameter("beta"), call.attribute<bool>("log_scale")};
+}
+
+// Operands: any Snake's alpha and beta, then x's lengths if `has_input_lengths`. Without those, a
+// Snake ends at y's.
+inline Prologue take_prologue(Call& call, const Convolution& c, const Epilogue& out, bool has_snake) {
+  Prologue in{take_activation(call, "input_"), {}, nullptr};
+  require(!(has_snake && in.activation), "x can have only one activation");
+  if (has_snake) in.snake = take_snake(call, c), in.lengths = out.lengths;
+  if (call.attribute<bool>("has_input_lengths", false)) in.lengths = take_lengths(call, c);
+  return in;
+}
+
+}  // namespace jaxkern

@@ -1,0 +1,108 @@
+// How a depthwise convolution is cut into tiles.
+//
+// Steps that are `dilation` apart form a phase, which is a convolution of its own, with no
+// dilation. Of its two signals one is slow, and the other is `period` times as fast: x if there is
+// a stride, y if there is upsampling. A row is one step of a slice of the channels. A line is one
+// row of the slow signal, or `period` rows of the fast one. Tap j joins the slow row i to the fast
+// row i * period + j. So a layer and its gradient are the same links, taken in either direction.
+//
+// A tile owns some lines of one phase of one clip. It numbers its lines and rows from `halo` lines
+// before those.
+#pragma once
+
+#include "jaxkern/divisor.h"
+#include "ops/depthwise/depthwise.h"
+
+#ifndef RUN
+#define RUN 8
+#endif
+#ifndef FL
+#define FL 256
+#endif
+#ifndef BL
+#define BL 192
+#endif
+#ifndef FB
+#define FB 4
+#endif
+#ifndef BB
+#define BB 3
+#endif
+namespace jaxkern::depthwise {
+
+inline constexpr int kRowBytes = 128;  // a word for each lane of a warp, and one line of the cache
+inline constexpr int kWarps = 8;
+// The rows that a warp filters together. More would load less for each product, but take registers.
+inline constexpr int kRun = RUN;
+inline constexpr int kWarpTaps = DepthwiseArgs::kMostTaps / kWarps;  // whose gradients a warp sums
+// Blocks on a multiprocessor. One loads while the others compute. A Snake's sums take registers.
+inline constexpr int kForwardBlocks = FB;
+constexpr int backward_blocks(bool has_snake) { return has_snake ? 2 : BB; }
+
+struct Span {
+  int first, last;
+
+  JAXKERN_INLINE int size() const { return last - first; }
+};
+
+// What a tile keeps of a signal.
+struct Buffer {
+  Span rows;
+  int origin;  // where its row 0 would be, in bytes of shared memory
+};
+
+struct Plan {
+  int taps, period, dilation;
+  int offset;      // the fast row 0 of phase 0 is this many steps before the clip's start
+  bool upsamples;  // whether y is the fast signal
+  bool reversed;   // whether the weights hold the taps last to first
+  bool aligned;    // whether every row starts on 16 bytes
+
+  int pitch;       // the bytes from one row of a phase to the next
+
+  int halo;         // the lines that a window reaches beyond its own
+  Span owned;       // lines
+  Span cotangents;  // the lines of y that the owned lines of x are joined to
+  int first_line;   // of a phase, that its first tile owns
+
+  Divisor<uint32_t> slices, phases, tiles, by_period;
+  int items;  // the tiles of one slice, in all phases and clips
+
+  // In shared memory, after the parameters.
+  int stagings, dropped_taps;
+  Buffer x, y;
+  int shared_bytes;
+
+  // Of the backward pass: the blocks that share a slice's items, and the warps that share the taps.
+  int splits;
+  Divisor<uint32_t> tap_warps;
+
+  JAXKERN_INLINE Span rows(Span lines, bool is_fast) const {
+    return is_fast ? Span{lines.first * period, lines.last * period} : lines;
+  }
+
+  // The lines of the other signal that these are joined to.
+  JAXKERN_INLINE Span sources(Span lines, bool is_fast) const {
+    return is_fast ? Span{lines.first - halo, lines.last} : Span{lines.first, lines.last + halo};
+  }
+
+  JAXKERN_INLINE int stored(int tap) const { return reversed ? taps - 1 - tap : tap; }
+};
+
+// Most layers are like this. Their kernels are compiled with these constants in the members' place,
+// because the instructions that they save are what keeps a short filter from memory's speed.
+struct PlainPlan : Plan {
+  static constexpr int period = 1;
+  static constexpr bool upsamples = false, aligned = true;
+};
+
+// Calls `f(plan)`, with a `PlainPlan` if it is one.
+template <class F>
+void dispatch_plan(const Plan& plan, F f) {
+  plan.period == 1 && plan.aligned ? f(PlainPlan{plan}) : f(plan);
+}
+
+Plan plan_forward(const DepthwiseArgs&, int multiprocessors);
+Plan plan_backward(const DepthwiseCotangentArgs&, int multiprocessors);
+
+}  // namespace jaxkern::depthwise

@@ -1,0 +1,73 @@
+"""A convolution in plain JAX as a sum of shifted slices, one for each tap.
+
+For a depthwise layer XLA fuses these into one pass, which is many times as fast as its own
+convolution. For packed sequences, each slice can leave out the steps of other segments.
+"""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxkern._core.dtypes import arithmetic_dtype
+from jaxkern.ops.conv.folding import count_lines, pad_axis
+from jaxkern.ops.conv.layer import Layer
+
+MAX_TAPS = 64  # more would compile slowly
+
+
+def is_short_depthwise(layer: Layer, kernel: Array) -> bool:
+    taps, inputs, _ = kernel.shape
+    is_static = isinstance(taps, int) and isinstance(layer.window.before, int)
+    return layer.groups > 1 and inputs == 1 and is_static and taps <= MAX_TAPS
+
+
+def sum_over_taps(layer: Layer, x: Array, kernel: Array, segment_ids: Array | None) -> Array:
+    """`[B, steps, outputs]`, in float32 or wider if x is a float. It may have steps to spare."""
+    w, is_float = layer.window, jnp.issubdtype(x.dtype, jnp.floating)
+    wide = arithmetic_dtype(x.dtype) if is_float else x.dtype
+    kernel = jnp.flip(kernel, 0) if w.flipped else kernel
+    lines = count_lines(layer.length, w.upsampling)
+    if is_elementwise := kernel.shape[1] == 1:
+        x, kernel = x.astype(wide), kernel.astype(wide)
+    runs = None if segment_ids is None else number_runs(segment_ids)[..., None]
+
+    def term(tap: int, first: int) -> Array:
+        steps = _shifted(x, first, lines, w.stride)
+        if runs is not None:
+            steps = jnp.where(_shifted(runs, first, lines, 1) == runs, steps, 0)
+        if is_elementwise:
+            return jnp.repeat(steps, kernel.shape[2] // x.shape[2], 2) * kernel[tap, None]
+        return _product(layer, steps, kernel[tap], wide)
+
+    def phase(start: int) -> Array:
+        """Steps `start`, `start + upsampling` and so on."""
+        places = (divmod(start + k * w.dilation - w.before, w.upsampling) for k in range(w.taps))
+        terms = [term(tap, first) for tap, (first, rest) in enumerate(places) if rest == 0]
+        if not terms:
+            return jnp.zeros_like(x, wide, (x.shape[0], lines, kernel.shape[2]))
+        return sum(terms[1:], terms[0])
+
+    return lax.collapse(jnp.stack(list(map(phase, range(w.upsampling))), 2), 1, 3)
+
+
+def number_runs(segment_ids: Array) -> Array:
+    """Counts them up along time, since an id may come again for another sequence."""
+    return jnp.cumsum(segment_ids != jnp.roll(segment_ids, 1, -1), -1, jnp.int32)
+
+
+def _shifted(x: Array, first: int, count: Any, stride: int) -> Array:
+    """So many steps from `first` on, with zeros outside the clip."""
+    span = (count - 1) * stride + 1
+    steps = pad_axis(x, 1, -first, first + span - x.shape[1])
+    return lax.slice_in_dim(steps, 0, span, stride, 1)
+
+
+def _product(layer: Layer, x: Array, weights: Array, dtype: Any) -> Array:
+    inputs, outputs = weights.shape
+    x = x.reshape(*x.shape[:2], layer.groups, inputs)
+    weights = weights.reshape(inputs, layer.groups, outputs // layer.groups)
+    product = jnp.einsum(
+        "btgi,igo->btgo", x, weights, precision=layer.precision, preferred_element_type=dtype
+    )
+    return lax.collapse(product, 2)
