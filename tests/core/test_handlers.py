@@ -126,7 +126,13 @@ def test_the_unchanged_call_runs(call):
 WORKSPACE = {("results", -1)}
 CAN_DO_WITHOUT = ["matmul", "scatter_add", "conv1d_weight_gradient"]
 ANY_SHAPE = dict.fromkeys(
-    [*CAN_DO_WITHOUT, "biased_activation_cotangent", "depthwise_conv1d_cotangent"], WORKSPACE
+    [
+        *CAN_DO_WITHOUT,
+        "biased_activation_cotangent",
+        "depthwise_conv1d",
+        "depthwise_conv1d_cotangent",
+    ],
+    WORKSPACE,
 )
 
 

@@ -13,9 +13,8 @@ namespace {
 // Turns y's cotangent into that of the activation's argument.
 template <class T>
 __device__ __forceinline__ void apply_slope(const DepthwiseArgs& args, const auto& plan,
-                                            const Shared<T, T>& shared, const Tile<T>& tile,
-                                            const uint64_t* dropped_taps) {
-  const Filtering<T> job{shared.x, plan.cotangents, plan.upsamples, read_word(shared.parameters[kBiasRow]), 1, dropped_taps};
+                                            const Shared<T, T>& shared, const Tile<T>& tile) {
+  const Filtering<T> job{shared.x, plan.cotangents, plan.upsamples, read_word(shared.parameters[kBiasRow]), 1};
   filter(plan, shared, job, [&](const auto& run) {
     dispatch_activation(args.out.nonlinearity.activation, [&](auto f) {
       run.for_each([&](int row, const Row<T>& staged) {
@@ -29,9 +28,8 @@ __device__ __forceinline__ void apply_slope(const DepthwiseArgs& args, const aut
 // Shared memory has x only after its activation, so for that one's slope it comes from the cache.
 template <class T, bool kHasSnake>
 __device__ __forceinline__ void pull_back(const DepthwiseCotangentArgs& args, const auto& plan,
-                                          const Shared<T, T>& shared, const Tile<T>& tile,
-                                          const uint64_t* dropped_taps, WarpSums<T>& sums) {
-  const Filtering<T> job{shared.y, plan.owned, !plan.upsamples, {}, args.out.scale, dropped_taps};
+                                          const Shared<T, T>& shared, const Tile<T>& tile, WarpSums<T>& sums) {
+  const Filtering<T> job{shared.y, plan.owned_of(!plan.upsamples), !plan.upsamples, {}, args.out.scale};
   Chunk<T> of_alpha{}, of_beta{};
   filter(plan, shared, job, [&](const auto& run) {
     // `f(i, x, g)` is x's cotangent, given that of its activation.
@@ -61,31 +59,28 @@ __device__ __forceinline__ void pull_back(const DepthwiseCotangentArgs& args, co
 }
 
 template <class T, bool kHasSnake, class AnyPlan>
-__global__ void __launch_bounds__(kThreads, backward_blocks(kHasSnake))
+__global__ void __launch_bounds__(kThreads, backward_blocks(kIsPlain<AnyPlan>, kHasSnake))
     depthwise_cotangent_kernel(const __grid_constant__ DepthwiseCotangentArgs args,
                                const __grid_constant__ AnyPlan plan, float* parts) {
   const auto [split, slice] = plan.slices.divide(blockIdx.x);
   const Shared<T, T> shared(plan);
-  const uint64_t* const dropped_taps = args.segment_ids ? shared.dropped_taps : nullptr;
   WarpSums<T> sums;
 #pragma unroll 1
   for (int item = split; item < plan.items; item += plan.splits) {
     const Tile<T> tile(args, plan, slice, item);
     tile.x.copy(shared.x, args.x, plan.x.rows);
     tile.y.copy(shared.y, args.out.y, plan.y.rows);
+    shared.load_dropped_taps(args, plan, tile, plan.y.rows);
     if (item == split) shared.load_parameters(args, plan, slice);
-    if (dropped_taps) find_dropped_taps(shared.dropped_taps, args, plan, tile, plan.y.rows);
     shared.activate_x(args.in, plan, tile.x);
     if (args.out.nonlinearity.activation) {
-      apply_slope(args, plan, shared, tile, dropped_taps);
+      apply_slope(args, plan, shared, tile);
       __syncthreads();
     }
 
-    if (args.x_cotangent.data || kHasSnake) pull_back<T, kHasSnake>(args, plan, shared, tile, dropped_taps, sums);
-    if (args.of_weights.data) {
-      sums.add_weights(plan, plan.upsamples ? shared.x : shared.y, plan.upsamples ? shared.y : shared.x, dropped_taps);
-    }
-    if (args.of_rows[kBiasRow].data) sums.add_bias(shared.y, plan.rows(plan.owned, plan.upsamples));
+    if (args.x_cotangent.data || kHasSnake) pull_back<T, kHasSnake>(args, plan, shared, tile, sums);
+    if (args.of_weights.data) sums.add_weights(plan, shared);
+    if (args.of_rows[kBiasRow].data) sums.add_bias(shared.y, plan.rows(plan.owned_of(plan.upsamples), plan.upsamples));
     __syncthreads();
   }
   if (!parts) return;
@@ -95,12 +90,15 @@ __global__ void __launch_bounds__(kThreads, backward_blocks(kHasSnake))
 }  // namespace
 }  // namespace jaxkern::depthwise
 
-void jaxkern::depthwise_conv1d_cotangent(Executor stream, const DepthwiseCotangentArgs& args) {
+void jaxkern::depthwise_conv1d_cotangent(Executor stream, const DepthwiseCotangentArgs& given) {
   using namespace depthwise;
+  DepthwiseCotangentArgs args = given;
   if (args.inputs == 0) return;
-  const Plan plan = plan_backward(args, device_attribute(cudaDevAttrMultiProcessorCount));
+  const TapMask* const dropped_taps = find_dropped_taps(stream, args);
+  Plan plan = plan_backward(args, device_attribute(cudaDevAttrMultiProcessorCount));
+  plan.all_dropped_taps = dropped_taps;
   const int64_t sums = args.has_sums() * (plan.taps + kRowsAfterTaps) * args.inputs;
-  float* const parts = sums ? Workspace(args.workspace).take<float>(plan.splits * sums) : nullptr;
+  float* const parts = sums ? args.workspace.take<float>(plan.splits * sums) : nullptr;
   const Grid grid{int64_t{plan.splits} * plan.slices.value(), kThreads, size_t(plan.shared_bytes)};
   dispatch_float(args.dtype, [&]<class T>() {
     dispatch_plan(plan, [&]<class AnyPlan>(const AnyPlan& known) {

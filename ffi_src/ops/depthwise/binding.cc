@@ -10,7 +10,7 @@ namespace {
 DepthwiseArgs take_layer(Call& call, const Array& x, const Array& y) {
   const Array weights = call.operand("the weights").of(x.dtype);
   const int64_t taps = weights.shape.at(-3);
-  DepthwiseArgs args{take_convolution(call, x, taps, y), {}, {}, {}, nullptr};
+  DepthwiseArgs args{take_convolution(call, x, taps, y), {}, {}, {}, nullptr, {}};
   const Window& w = args.window;
   const int64_t period = w.stride * w.upsampling;
   require(args.inputs == args.outputs, "x and y must have the same channels");
@@ -33,10 +33,11 @@ DepthwiseArgs take_layer(Call& call, const Array& x, const Array& y) {
   return args;
 }
 
-// Operands: x, then the layer's.
+// Operands: x, then the layer's. Results: y, then a workspace if there are segments.
 void bind_depthwise(Call& call) {
   const Array x = call.operand("x");
-  const DepthwiseArgs args = take_layer(call, x, call.result("y"));
+  DepthwiseArgs args = take_layer(call, x, call.result("y"));
+  args.workspace = call.workspace(DType::kFloat32);
   depthwise_conv1d(call.ready(), args);
 }
 
@@ -44,7 +45,7 @@ void bind_depthwise(Call& call) {
 // among x, the weights, the bias, alpha and beta, then a workspace.
 void bind_depthwise_cotangent(Call& call) {
   const Array x = call.operand("x"), g = call.operand("y's cotangent");
-  DepthwiseCotangentArgs args{take_layer(call, x, g), {}, {}, {}, {}};
+  DepthwiseCotangentArgs args{take_layer(call, x, g), {}, {}, {}};
   require(args.out.residual_count == 0, "it takes no residual");
   require(args.in.snake.alpha || !(call.is_live(3) || call.is_live(4)), "there is no Snake");
   const auto take_gradient = [&](int index, const Shape& shape) -> ParameterGradient {

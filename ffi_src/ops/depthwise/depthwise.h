@@ -18,6 +18,7 @@ struct DepthwiseArgs : Convolution {
   Epilogue out;
   // Null, or [batch, steps]. A run of equal ones is a segment, and no tap joins two segments.
   const int32_t* segment_ids;
+  Workspace workspace;
 };
 
 // Where the gradient of a parameter goes. It has a row of channels, or one for each tap.
@@ -33,7 +34,6 @@ enum ParameterRow { kBiasRow, kAlphaRow, kBetaRow, kRowsAfterTaps };
 struct DepthwiseCotangentArgs : DepthwiseArgs {
   Matrix x_cotangent;  // null if it is not wanted
   ParameterGradient of_weights, of_rows[kRowsAfterTaps];
-  Workspace workspace;
 
   JAXKERN_INLINE bool has_sums() const {
     return of_weights.data || of_rows[kBiasRow].data || of_rows[kAlphaRow].data ||

@@ -4,7 +4,7 @@
 // registers, so each tap costs it one new row and one weight, for kRun products.
 #pragma once
 
-#include "ops/depthwise/segments.cuh"
+#include "ops/depthwise/tile.cuh"
 
 namespace jaxkern::depthwise {
 
@@ -13,7 +13,25 @@ __device__ __forceinline__ void add_product(Word<T>& sum, Word<T> a, Word<T> b) 
   for_each_element<Word<T>>([&](int i) { sum[i] = fmaf(a[i], b[i], sum[i]); });
 }
 
-// sums[r] += weights[j * weight_step] * source[r + j], unless bit r of `skipped(j)` is set.
+// Calls `f(first, j)` for each `first + j` below `count`, where j is a constant below kGroup. So a
+// window of that many registers can rotate. Only the last group tests for the end.
+template <int kGroup, class F>
+__device__ __forceinline__ void for_each_in_groups(int count, F f) {
+  int first = 0;
+#pragma unroll 1
+  for (; first + kGroup <= count; first += kGroup) {
+#pragma unroll
+    for (int j = 0; j < kGroup; ++j) f(first, j);
+  }
+#pragma unroll
+  for (int j = 0; j < kGroup - 1; ++j) {
+    if (j >= count - first) return;
+    f(first, j);
+  }
+}
+
+// Adds weights[j * weight_step] * source[r + j] to sums[r], unless bit r of `skipped(j)` is set.
+// There is at least one tap.
 template <class T, class Skipped>
 __device__ __forceinline__ void slide(Word<T> (&sums)[kRun], const Row<T>* source,
                                       const Row<T, float>* weights, int weight_step, int taps,
@@ -21,20 +39,17 @@ __device__ __forceinline__ void slide(Word<T> (&sums)[kRun], const Row<T>* sourc
   Word<T> window[kRun];
 #pragma unroll
   for (int r = 0; r < kRun - 1; ++r) window[r] = read_word(source[r]);
-#pragma unroll 1
-  for (int first = 0;; first += kRun, source += kRun) {
+  const auto add_tap = [&](int first, int j) {
+    window[(j + kRun - 1) % kRun] = read_word((source + first)[j + kRun - 1]);
+    const Word<T> weight = read_word((weights + first * weight_step)[j * weight_step]);
+    const unsigned mask = skipped(first + j);
 #pragma unroll
-    for (int j = 0; j < kRun; ++j, weights += weight_step) {
-      if (j >= taps - first) return;
-      window[(j + kRun - 1) % kRun] = read_word(source[j + kRun - 1]);
-      const Word<T> weight = read_word(*weights);
-      const unsigned mask = skipped(first + j);
-#pragma unroll
-      for (int r = 0; r < kRun; ++r) {
-        if (!(mask >> r & 1)) add_product<T>(sums[r], weight, window[(j + r) % kRun]);
-      }
+    for (int r = 0; r < kRun; ++r) {
+      if (!(mask >> r & 1)) add_product<T>(sums[r], weight, window[(j + r) % kRun]);
     }
-  }
+  };
+  add_tap(0, 0);  // on its own, so that the sums need not be copies of the bias first
+  for_each_in_groups<kRun>(taps - 1, [&](int first, int j) { add_tap(first, j + 1); });
 }
 
 // sums[r] += weights[j] * source[r * stride + j], for the first `count` of them.
@@ -60,7 +75,6 @@ struct Filtering {
   bool is_fast;  // whether the result is
   Word<T> bias;
   float scale;
-  const uint64_t* dropped_taps;  // null if there are no segments
 };
 
 // A warp's finished sums, in its staging.
@@ -86,8 +100,9 @@ template <class T, class Staged, class Finish>
 __device__ __forceinline__ void filter(const auto& plan, const Shared<T, Staged>& shared,
                                        const Filtering<T>& job, Finish finish) {
   const int phases = job.is_fast ? plan.period : 1;
+  const int runs = ceil_div(unsigned(job.lines.size()), kRun) * phases;
 #pragma unroll 1
-  for (int run = warp(); run < ceil_div(job.lines.size(), kRun) * phases; run += kWarps) {
+  for (int run = warp(); run < runs; run += kWarps) {
     const auto [group, place] = plan.by_period.divide(run);
     const int phase = phases > 1 ? place : 0, line = job.lines.first + (phases > 1 ? group : run) * kRun;
     const int count = min(job.lines.last - line, kRun);
@@ -103,12 +118,13 @@ __device__ __forceinline__ void filter(const auto& plan, const Shared<T, Staged>
       const int back = job.is_fast ? taps - 1 : 0, step = job.is_fast ? -plan.period : 1;
       const Row<T>* const source = job.source + line - back;
       const Row<T, float>* const weights = shared.weights + phase + back * plan.period;
-      if (drops_any(job.dropped_taps, {line - back, line + count})) {
-        const uint64_t* const dropped = job.dropped_taps + line - back + min(lane(), count - 1);
-        slide<T>(sums, source, weights, step, taps, [&](int j) {
-          return __ballot_sync(kWholeWarp, (job.is_fast ? dropped[j] >> (back - j) : *dropped >> j) & 1);
+      if (shared.drops_any(plan, {line - back, line + count})) {
+        // Lane r says whether row r skips a tap. If the result is x, that tap's own row of y knows.
+        const TapMask* const masks = shared.dropped_taps + line - back + min(lane(), count - 1);
+        slide<T>(sums, source, weights, step, taps, [&, own = *masks](int j) {
+          return __ballot_sync(kWholeWarp, unsigned(job.is_fast ? masks[j] >> (back - j) : own >> j) & 1);
         });
-      } else {
+      } else if (phases == 1 || taps > 0) {
         slide<T>(sums, source, weights, step, taps, [](int) { return 0u; });
       }
     }

@@ -28,7 +28,7 @@ __device__ __forceinline__ void finish_run(const Epilogue& out, const Column<T>&
 }
 
 template <class T, class AnyPlan>
-__global__ void __launch_bounds__(kThreads, kForwardBlocks - std::is_same_v<AnyPlan, Plan>)
+__global__ void __launch_bounds__(kThreads, forward_blocks(kIsPlain<AnyPlan>))
     depthwise_kernel(const __grid_constant__ DepthwiseArgs args, const __grid_constant__ AnyPlan plan) {
   const auto [item, slice] = plan.slices.divide(blockIdx.x);
   const Tile<T> tile(args, plan, slice, item);
@@ -36,22 +36,23 @@ __global__ void __launch_bounds__(kThreads, kForwardBlocks - std::is_same_v<AnyP
   tile.x.copy(shared.x, args.x, plan.x.rows);
 #pragma unroll 1
   for (int index = 0; index < args.out.residual_count; ++index) tile.y.prefetch(args.out.residuals[index], plan.rows(plan.owned, plan.upsamples));
+  shared.load_dropped_taps(args, plan, tile, plan.owned);
   shared.load_parameters(args, plan, slice);
-  if (args.segment_ids) find_dropped_taps(shared.dropped_taps, args, plan, tile, plan.owned);
   shared.activate_x(args.in, plan, tile.x);
 
-  const Filtering<T> job{shared.x, plan.owned, plan.upsamples, read_word(shared.parameters[kBiasRow]), 1,
-                         args.segment_ids ? shared.dropped_taps : nullptr};
+  const Filtering<T> job{shared.x, plan.owned, plan.upsamples, read_word(shared.parameters[kBiasRow]), 1};
   filter(plan, shared, job, [&](const auto& run) { finish_run(args.out, tile.y, run); });
 }
 
 }  // namespace
 }  // namespace jaxkern::depthwise
 
-void jaxkern::depthwise_conv1d(Executor stream, const DepthwiseArgs& args) {
+void jaxkern::depthwise_conv1d(Executor stream, const DepthwiseArgs& given) {
   using namespace depthwise;
+  DepthwiseArgs args = given;
   if (args.batch * args.y_steps * args.outputs == 0) return;
-  const Plan plan = plan_forward(args, device_attribute(cudaDevAttrMultiProcessorCount));
+  Plan plan = plan_forward(args, device_attribute(cudaDevAttrMultiProcessorCount));
+  plan.all_dropped_taps = find_dropped_taps(stream, args);
   const Grid grid{int64_t{plan.items} * plan.slices.value(), kThreads, size_t(plan.shared_bytes)};
   dispatch_float(args.dtype, [&]<class T>() {
  dispatch_plan(plan, [&]<class AnyPlan>(const AnyPlan& known) { launch(depthwise_kernel<T, AnyPlan>, grid, stream, args, known); });

@@ -77,7 +77,7 @@ void lay_out(Plan& plan, const DepthwiseArgs& args, int staged_row_bytes, Span y
     const int size = buffer->rows.size();
     buffer->origin = take((size ? size + kRun : 0) * kRowBytes) - buffer->rows.first * kRowBytes;
   }
-  plan.dropped_taps = take(args.segment_ids ? y_rows.last * sizeof(uint64_t) : 0);
+  plan.dropped_taps = take(args.segment_ids ? y_rows.last * sizeof(TapMask) : 0);
   plan.shared_bytes = bytes;
 }
 
@@ -100,7 +100,7 @@ int choose_splits(const Plan& plan, int64_t most, int slots) {
 Plan plan_forward(const DepthwiseArgs& args, int multiprocessors) {
   Plan plan = describe_window(args);
   const bool up = plan.upsamples;
-  return tallest_plan(kForwardLines, kForwardBlocks, multiprocessors, [&](int lines) {
+  return tallest_plan(kForwardLines, forward_blocks(plan.is_plain()), multiprocessors, [&](int lines) {
     cut(plan, lines_of(plan, args.y_steps, up), lines, 0, args.batch);
     plan.x.rows = plan.rows(plan.sources(plan.owned, up), !up);
     lay_out(plan, args, slice_channels(args) * sizeof(float), plan.owned);
@@ -112,12 +112,14 @@ Plan plan_backward(const DepthwiseCotangentArgs& args, int multiprocessors) {
   Plan plan = describe_window(args);
   plan.aligned &= widest_unit(args.x_cotangent.data) == 16;
   const bool up = plan.upsamples, recomputes = args.out.nonlinearity.activation;
-  const Span x = lines_of(plan, args.x_steps, !up), y = lines_of(plan, args.y_steps, up);
-  const Span both{std::min(x.first, y.first), std::max(x.last, y.last)};
-  const int blocks = backward_blocks(args.in.snake.alpha), slots = blocks * multiprocessors;
+  const Span slow = lines_of(plan, up ? args.x_steps : args.y_steps, false);
+  const Span fast = lines_of(plan, up ? args.y_steps : args.x_steps, true);
+  plan.shift = std::clamp(fast.first, 0, plan.halo);
+  const Span both{std::min(slow.first, fast.first - plan.shift), std::max(slow.last, fast.last - plan.shift)};
+  const int blocks = backward_blocks(plan.is_plain(), args.in.snake.alpha), slots = blocks * multiprocessors;
   plan = tallest_plan(kBackwardLines, blocks, multiprocessors, [&](int lines) {
     cut(plan, both, lines, recomputes * plan.halo, args.batch);
-    plan.cotangents = plan.sources(plan.owned, !up);
+    plan.cotangents = plan.sources(plan.owned_of(!up), !up);
     plan.y.rows = plan.rows(plan.cotangents, up);
     if (recomputes || args.of_weights.data) {
       plan.x.rows = plan.rows(plan.sources(recomputes ? plan.cotangents : plan.owned, up), !up);
@@ -133,6 +135,7 @@ Plan plan_backward(const DepthwiseCotangentArgs& args, int multiprocessors) {
   plan.splits = args.has_sums() ? choose_splits(plan, std::min<int64_t>(room, plan.items), slots)
                                 : std::max(plan.items, 1);
   plan.tap_warps = Divisor<uint32_t>(ceil_div(plan.taps, kWarpTaps));
+  plan.warp_lines = ceil_div(plan.owned.size(), kWarps / int(plan.tap_warps.value()));
   return plan;
 }
 

@@ -11,7 +11,7 @@
 #pragma once
 
 #include "jaxkern/divisor.h"
-#include "ops/depthwise/depthwise.h"
+#include "ops/depthwise/segments.h"
 
 #ifndef RUN
 #define RUN 8
@@ -35,9 +35,10 @@ inline constexpr int kWarps = 8;
 // The rows that a warp filters together. More would load less for each product, but take registers.
 inline constexpr int kRun = RUN;
 inline constexpr int kWarpTaps = DepthwiseArgs::kMostTaps / kWarps;  // whose gradients a warp sums
-// Blocks on a multiprocessor. One loads while the others compute. A Snake's sums take registers.
-inline constexpr int kForwardBlocks = FB;
-constexpr int backward_blocks(bool has_snake) { return has_snake ? 2 : BB; }
+// Blocks on a multiprocessor. One loads while the others compute. A Snake's sums take registers,
+// and so does any layer that is not a `PlainPlan`'s.
+constexpr int forward_blocks(bool is_plain) { return is_plain ? FB : FB - 1; }
+constexpr int backward_blocks(bool is_plain, bool has_snake) { return is_plain && !has_snake ? BB : 2; }
 
 struct Span {
   int first, last;
@@ -58,15 +59,18 @@ struct Plan {
   bool reversed;   // whether the weights hold the taps last to first
   bool aligned;    // whether every row starts on 16 bytes
 
-  int pitch;       // the bytes from one row of a phase to the next
+  unsigned pitch;       // the bytes from one row of a phase to the next
 
   int halo;         // the lines that a window reaches beyond its own
-  Span owned;       // lines
+  Span owned;       // the lines of the slow signal
+  int shift;        // how much later those of the fast one are, so that both start with the clip
   Span cotangents;  // the lines of y that the owned lines of x are joined to
   int first_line;   // of a phase, that its first tile owns
 
   Divisor<uint32_t> slices, phases, tiles, by_period;
   int items;  // the tiles of one slice, in all phases and clips
+
+  const TapMask* all_dropped_taps;  // see segments.h
 
   // In shared memory, after the parameters.
   int stagings, dropped_taps;
@@ -76,6 +80,9 @@ struct Plan {
   // Of the backward pass: the blocks that share a slice's items, and the warps that share the taps.
   int splits;
   Divisor<uint32_t> tap_warps;
+  int warp_lines;  // that each warp correlates
+
+  bool is_plain() const { return period == 1 && aligned; }
 
   JAXKERN_INLINE Span rows(Span lines, bool is_fast) const {
     return is_fast ? Span{lines.first * period, lines.last * period} : lines;
@@ -84,6 +91,10 @@ struct Plan {
   // The lines of the other signal that these are joined to.
   JAXKERN_INLINE Span sources(Span lines, bool is_fast) const {
     return is_fast ? Span{lines.first - halo, lines.last} : Span{lines.first, lines.last + halo};
+  }
+
+  JAXKERN_INLINE Span owned_of(bool is_fast) const {
+    return is_fast ? Span{owned.first + shift, owned.last + shift} : owned;
   }
 
   JAXKERN_INLINE int stored(int tap) const { return reversed ? taps - 1 - tap : tap; }
@@ -96,10 +107,13 @@ struct PlainPlan : Plan {
   static constexpr bool upsamples = false, aligned = true;
 };
 
+template <class AnyPlan>
+inline constexpr bool kIsPlain = std::is_same_v<AnyPlan, PlainPlan>;
+
 // Calls `f(plan)`, with a `PlainPlan` if it is one.
 template <class F>
 void dispatch_plan(const Plan& plan, F f) {
-  plan.period == 1 && plan.aligned ? f(PlainPlan{plan}) : f(plan);
+  plan.is_plain() ? f(PlainPlan{plan}) : f(plan);
 }
 
 Plan plan_forward(const DepthwiseArgs&, int multiprocessors);

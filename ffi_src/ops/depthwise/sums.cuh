@@ -6,75 +6,54 @@
 
 namespace jaxkern::depthwise {
 
-// sums[j] += slow[i] * fast[i + j] for each line i, unless bit j of `skipped(i)` is set.
-template <int kTaps, class T, class Skipped>
-__device__ __forceinline__ void correlate(Word<T> (&sums)[kWarpTaps], const Row<T>* slow,
-                                          const Row<T>* fast, int lines, Skipped skipped) {
-  Word<T> window[kTaps];
-#pragma unroll
-  for (int j = 0; j < kTaps - 1; ++j) window[j] = read_word(fast[j]);
-#pragma unroll 1
-  for (int first = 0;; first += kTaps, slow += kTaps, fast += kTaps) {
-#pragma unroll
-    for (int i = 0; i < kTaps; ++i) {
-      if (i >= lines - first) return;
-      window[(i + kTaps - 1) % kTaps] = read_word(fast[i + kTaps - 1]);
-      const Word<T> factor = read_word(slow[i]);
-      const unsigned mask = skipped(first + i);
-#pragma unroll
-      for (int j = 0; j < kTaps; ++j) {
-        if (!(mask >> j & 1)) add_product<T>(sums[j], factor, window[(i + j) % kTaps]);
-      }
-    }
-  }
-}
-
 template <class T>
 class WarpSums {
  public:
   // The warps take kWarpTaps taps each. Where several have the same taps, they share the lines.
-  __device__ __forceinline__ void add_weights(const auto& plan, const Row<T>* slow,
-                                              const Row<T>* fast, const uint64_t* dropped_taps) {
+  __device__ __forceinline__ void add_weights(const auto& plan, const Shared<T, T>& shared) {
     const auto [part, index] = plan.tap_warps.divide(warp());
-    const int parts = plan.tap_warps.divide(kWarps).quotient, size = plan.owned.size();
-    const int first = plan.owned.first + part * size / parts;
-    const int lines = plan.owned.first + (part + 1) * size / parts - first;
-    if (part >= parts || lines == 0) return;
-    slow += first, fast += first * plan.period + index * kWarpTaps;
+    const int first = plan.owned.first + part * plan.warp_lines;
+    const int lines = min(plan.owned.last - first, plan.warp_lines);
+    if (lines <= 0) return;
+    const Row<T>* const slow = (plan.upsamples ? shared.x : shared.y) + first;
+    const Row<T>* const fast = (plan.upsamples ? shared.y : shared.x) + first * plan.period + index * kWarpTaps;
 
     const auto none = [](int) { return 0u; };
     if (plan.period > 1) {
-#pragma unroll 1
-      for (int i = 0; i < lines; ++i, fast += plan.period) {
-        const Word<T> factor = read_word(slow[i]);
-#pragma unroll
-        for (int j = 0; j < kWarpTaps; ++j) add_product<T>(weights_[j], factor, read_word(fast[j]));
-      }
-    } else if (drops_any(dropped_taps, {first, first + lines})) {
-      const uint8_t* const masks = reinterpret_cast<const uint8_t*>(dropped_taps + first) + index;
-      correlate<kWarpTaps>(weights_, slow, fast, lines, [&](int i) { return masks[i * sizeof(uint64_t)]; });
+      correlate_strided(slow, fast, lines, plan.period);
+    } else if (shared.drops_any(plan, {first, first + lines})) {
+      const auto* const bytes = reinterpret_cast<const uint8_t*>(shared.dropped_taps + first);
+      correlate<kWarpTaps>(slow, fast, lines, [&](int i) { return bytes[i * sizeof(TapMask) + index]; });
     } else if (plan.taps <= kWarpTaps / 2) {
-      correlate<kWarpTaps / 2>(weights_, slow, fast, lines, none);
+      correlate<kWarpTaps / 2>(slow, fast, lines, none);
     } else {
-      correlate<kWarpTaps>(weights_, slow, fast, lines, none);
+      correlate<kWarpTaps>(slow, fast, lines, none);
     }
   }
 
   __device__ __forceinline__ void add_bias(const Row<T>* cotangents, Span rows) {
-#pragma unroll 4
-    for (int row = rows.first + warp(); row < rows.last; row += kWarps) {
-      const Word<T> word = read_word(cotangents[row]);
-      for_each_element<Word<T>>([&](int i) { rows_[kBiasRow][i] += word[i]; });
+    Chunk<T> total{};
+#pragma unroll 1
+    for (int row = rows.first + threadIdx.x / kRowChunks; row < rows.last; row += kBlockRows) {
+      const Chunk<T> chunk = read_chunk(cotangents[row]);
+      for_each_element<Chunk<T>>([&](int i) { total[i] += chunk[i]; });
     }
+    add_chunk(kBiasRow, total);
   }
 
   // Four lanes have terms for the same chunk. Each keeps the total of one of its four words.
   __device__ __forceinline__ void add_chunk(ParameterRow row, Chunk<T> terms) {
-    for_each_element<Chunk<T>>([&](int i) {
-      terms[i] += __shfl_xor_sync(kWholeWarp, terms[i], kRowChunks);
-      terms[i] += __shfl_xor_sync(kWholeWarp, terms[i], 2 * kRowChunks);
-      if (i / Word<T>::kSize == lane() / kRowChunks) rows_[row][i % Word<T>::kSize] += terms[i];
-    });
+#pragma unroll
+    for (int half = Chunk<T>::kSize / 2, bit = kWarp / 2; bit >= kRowChunks; half /= 2, bit /= 2) {
+      const bool is_upper = lane() & bit;
+#pragma unroll
+      for (int i = 0; i < Chunk<T>::kSize / 2; ++i) {
+        if (i >= half) break;
+        const float kept = is_upper ? terms[half + i] : terms[i], given = is_upper ? terms[i] : terms[half + i];
+        terms[i] = kept + __shfl_xor_sync(kWholeWarp, given, bit);
+      }
+    }
+    for_each_element<Word<T>>([&](int i) { rows_[row][i] += terms[i]; });
   }
 
   // Writes the block's `[taps + kRowsAfterTaps, channels]`. It overwrites all shared memory.
@@ -87,7 +66,7 @@ class WarpSums {
     const int chunk_word = chunk_column() * kWarpRows + lane() / kRowChunks;
 #pragma unroll
     for (int row = 0; row < kRowsAfterTaps; ++row) {
-      write_word(mine[kWarpTaps + row], rows_[row], row == kBiasRow ? lane() : chunk_word);
+      write_word(mine[kWarpTaps + row], rows_[row], chunk_word);
     }
     __syncthreads();
 
@@ -110,6 +89,33 @@ class WarpSums {
   }
 
  private:
+  // Adds slow[i] * fast[i + j] to the sum of tap j, unless bit j of `skipped(i)` is set.
+  template <int kTaps, class Skipped>
+  __device__ __forceinline__ void correlate(const Row<T>* slow, const Row<T>* fast, int lines, Skipped skipped) {
+    Word<T> window[kTaps];
+#pragma unroll
+    for (int j = 0; j < kTaps - 1; ++j) window[j] = read_word(fast[j]);
+    for_each_in_groups<kWarpTaps>(lines, [&](int first, int i) {
+      window[(i + kTaps - 1) % kTaps] = read_word((fast + first)[i + kTaps - 1]);
+      const Word<T> factor = read_word((slow + first)[i]);
+      const unsigned mask = skipped(first + i);
+#pragma unroll
+      for (int j = 0; j < kTaps; ++j) {
+        if (!(mask >> j & 1)) add_product<T>(weights_[j], factor, window[(i + j) % kTaps]);
+      }
+    });
+  }
+
+  // The same with fast[i * period + j].
+  __device__ __forceinline__ void correlate_strided(const Row<T>* slow, const Row<T>* fast, int lines, int period) {
+#pragma unroll 1
+    for (int i = 0; i < lines; ++i, fast += period) {
+      const Word<T> factor = read_word(slow[i]);
+#pragma unroll
+      for (int j = 0; j < kWarpTaps; ++j) add_product<T>(weights_[j], factor, read_word(fast[j]));
+    }
+  }
+
   Word<T> weights_[kWarpTaps] = {}, rows_[kRowsAfterTaps] = {};
 };
 

@@ -5,12 +5,15 @@
 
 namespace jaxkern::depthwise {
 
-// Starts a copy of 16 bytes to shared memory, or of zeros, for which it does not read `from`.
+// Starts a copy to shared memory, or of zeros, for which it does not read `from`.
 __device__ __forceinline__ void copy_async(uint4& to, const void* from, bool is_zeros) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
-                   unsigned(__cvta_generic_to_shared(&to))),
-               "l"(from), "r"(is_zeros ? 0 : 16)
-               : "memory");
+  const unsigned address = __cvta_generic_to_shared(&to), bytes = is_zeros ? 0 : sizeof(to);
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(bytes) : "memory");
+}
+
+__device__ __forceinline__ void copy_async(uint64_t& to, const void* from, bool is_zeros) {
+  const unsigned address = __cvta_generic_to_shared(&to), bytes = is_zeros ? 0 : sizeof(to);
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(address), "l"(from), "r"(bytes) : "memory");
 }
 
 __device__ __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
@@ -64,13 +67,13 @@ struct Column {
   // The rows from there to its length, and to its end. None if the chunk has no channels.
   unsigned kept, count;
   int64_t origin;  // of row 0, in bytes
-  int pitch;
+  unsigned pitch;
 
   __device__ __forceinline__ bool has(int row) const { return unsigned(row - begin) < count; }
   __device__ __forceinline__ bool keeps(int row) const { return unsigned(row - begin) < kept; }
 
   __device__ __forceinline__ T* at(const Matrix& array, int row) const {
-    return reinterpret_cast<T*>(static_cast<char*>(array.data) + origin + int64_t{row} * pitch);
+    return reinterpret_cast<T*>(static_cast<char*>(array.data) + origin + uint64_t{unsigned(row)} * pitch);
   }
 
   // Zeros outside the clip's length.
@@ -93,9 +96,11 @@ struct Column {
 
   // Starts to load those rows into a buffer. The whole block calls this.
   __device__ __forceinline__ void copy(Row<T>* to, const Matrix& array, Span rows) const {
+    const int first = rows.first + threadIdx.x / kRowChunks;
+    const char* from = reinterpret_cast<const char*>(at(array, first));
 #pragma unroll 1
-    for (int row = rows.first + threadIdx.x / kRowChunks; row < rows.last; row += kBlockRows) {
-      access.aligned ? copy_async(chunk_of(to[row]), at(array, row), !keeps(row))
+    for (int row = first; row < rows.last; row += kBlockRows, from += uint64_t{kBlockRows} * pitch) {
+      access.aligned ? copy_async(chunk_of(to[row]), from, !keeps(row))
                      : void(chunk_of(to[row]) = load(array, row));
     }
   }
@@ -135,7 +140,7 @@ struct Shared {
   Row<T, float>* weights;  // a row for each tap, then those of `ParameterRow`
   Row<T, Staged>* staging;  // this warp's kRun rows
   Row<T>*x, *y;
-  uint64_t* dropped_taps;  // see segments.cuh
+  TapMask* dropped_taps;  // for the rows of y
   Row<T, float>* parameters;
 
   __device__ __forceinline__ explicit Shared(const Plan& plan) {
@@ -144,7 +149,7 @@ struct Shared {
     staging = reinterpret_cast<Row<T, Staged>*>(memory + plan.stagings) + warp() * kRun;
     x = reinterpret_cast<Row<T>*>(memory + plan.x.origin);
     y = reinterpret_cast<Row<T>*>(memory + plan.y.origin);
-    dropped_taps = reinterpret_cast<uint64_t*>(memory + plan.dropped_taps);
+    dropped_taps = reinterpret_cast<TapMask*>(memory + plan.dropped_taps);
   }
 
   // Those of channels past the last are zeros. A Snake's rows hold alpha and the inverse of beta.
@@ -170,6 +175,27 @@ struct Shared {
     parameters[kBiasRow].elements[column] = bias;
     parameters[kAlphaRow].elements[column] = snake.alpha;
     parameters[kBetaRow].elements[column] = snake.inverse_beta;
+  }
+
+  // The whole block calls this. A row outside the clip drops no tap.
+  __device__ __forceinline__ void load_dropped_taps(const DepthwiseArgs& args, const Plan& plan,
+                                                    const Tile<T>& tile, Span rows) const {
+    if (!plan.all_dropped_taps) return;
+    const TapMask* const from = plan.all_dropped_taps + tile.entry * args.y_steps;
+#pragma unroll 1
+    for (int row = rows.first + threadIdx.x; row < rows.last; row += kThreads) {
+      const int step = tile.y.first_step + row * plan.dilation;
+      copy_async(dropped_taps[row], from + step, step < 0 || step >= args.y_steps);
+    }
+  }
+
+  // Whether any of those rows of y drops a tap. The whole warp calls this.
+  __device__ __forceinline__ bool drops_any(const Plan& plan, Span rows) const {
+    if (!plan.all_dropped_taps) return false;
+    TapMask any = 0;
+#pragma unroll 1
+    for (int row = rows.first + lane(); row < rows.last; row += kWarp) any |= dropped_taps[row];
+    return __any_sync(kWholeWarp, any != 0);
   }
 
   // Waits for the copies, and applies x's activation. The whole block calls this.

@@ -29,7 +29,8 @@ def call_layer(hardware: Hardware, operands: Operands, layer: Layer) -> list[Arr
 
 
 def _call_in_blocks(hardware: Hardware, operands: Operands, layer: Layer) -> list[Array]:
-    if layer.snake:  # whose activators do not know which group a tile is in
+    # A Snake's activators do not know which group a tile is in.
+    if layer.snake or (layer.slope and layer.slope.of_input):
         operands, layer = after_prologue(operands, layer)
     blocks = grouped.Blocks.of_layer(operands, layer)
     return list(map(blocks.restore_y, _call_dense(hardware, *blocks.arrange(operands, layer))))

@@ -33,8 +33,9 @@ def test_values_and_derivatives(rng, case, dtype):
 @pytest.mark.parametrize("implementation", ["ffi", "xla"])
 @cases(
     fused(2, 21, 128, 128, 3, groups=4, activation="silu", residuals=2, scale=0.5),
+    fused(2, 21, 6, 9, 3, groups=3),
     fused(2, 21, 96, 96, 30, groups=2, before="snake", residuals=1),
-    up(2, 7, 128, 128, 4, groups=2, before="elu", stride=2, padding=1),
+    up(2, 7, 128, 256, 4, groups=2, before="elu", stride=2, padding=1),
 )
 def test_the_whole_fused_layer(rng, case, implementation):
     case.check(rng, "float16", implementation)

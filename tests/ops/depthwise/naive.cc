@@ -80,9 +80,16 @@ struct Strand {
   }
 };
 
+// Refuses a workspace that would be too small for a GPU's masks and one set of its sums.
+void check_workspace(DepthwiseArgs args, int64_t sums) {
+  if (args.segment_ids) args.workspace.take<uint64_t>(args.batch * args.x_steps);
+  args.workspace.take<float>(sums);
+}
+
 }  // namespace
 
 void depthwise_conv1d(Executor, const DepthwiseArgs& args) {
+  check_workspace(args, 0);
   dispatch_float(args.dtype, [&]<class T>() {
     for (int64_t entry = 0; entry < args.batch; ++entry) {
       for (int64_t c = 0; c < args.inputs; ++c) Strand<T>{args, entry, c}.forward();
@@ -92,7 +99,7 @@ void depthwise_conv1d(Executor, const DepthwiseArgs& args) {
 
 void depthwise_conv1d_cotangent(Executor, const DepthwiseCotangentArgs& args) {
   const int64_t rows = args.window.taps + kRowsAfterTaps;
-  Workspace(args.workspace).take<float>(args.has_sums() * rows * args.inputs);
+  check_workspace(args, args.has_sums() * rows * args.inputs);
   dispatch_float(args.dtype, [&]<class T>() {
     for (int64_t c = 0; c < args.inputs; ++c) {
       std::vector<double> sums(rows);

@@ -43,7 +43,7 @@ constexpr double kTileStart = 624;
 constexpr double kThinShare = 0.5;
 
 // Ping-pong tiles draw the most power, since they never pause and load the most for each product.
-// The chip slows down by up to these shares as a launch of them goes on.
+// The chip slows down by up to these shares as a launch of them goes on, unless they pause to save z.
 constexpr double kThrottled = 0.11, kThrottledCluster = 0.04, kHeating = 140e3;
 
 // Of a launch.
@@ -133,7 +133,7 @@ double total_time(const MatmulArgs& args, Plan plan, int multiprocessors) {
   const double results = out.m * (out.n * (1.0 + out.residual_count) + (out.z[0].data ? width : 0));
   const double bytes = sizeof(T) * (operands + results);
   if (bytes > cost::kCachedBytes) time = overlapped(time, bytes * cost::kByte);
-  if (Tile::kPingPong) {
+  if (Tile::kPingPong && !out.z[0].data) {
     const double most = plan.cluster > 1 ? cost::kThrottledCluster : cost::kThrottled;
     time *= 1 + most * std::min(1.0, time / cost::kHeating);
   }

@@ -16,6 +16,7 @@ from jaxkern._core.custom_call import call_target
 from jaxkern._core.manifest import Target
 from jaxkern.ops.activations import attributes_of
 from jaxkern.ops.conv.folding import count_lines
+from jaxkern.ops.conv.kernels.layout import CACHE_LINE
 from jaxkern.ops.conv.layer import Layer, Operands
 from jaxkern.ops.conv.window import Window
 
@@ -54,7 +55,8 @@ def call(operands: Operands, layer: Layer, shards: int = 1) -> Array:
     """`shards` is how many parts of the channels XLA may put on different devices."""
     x = operands.x
     y = jax.ShapeDtypeStruct((*x.shape[:-2], layer.length, x.shape[-1]), x.dtype)
-    return _call(FORWARD, [y], [x], operands, layer, shards)[0]
+    workspaces = [] if operands.segment_ids is None else [_workspace(operands, 0, shards)]
+    return _call(FORWARD, [y, *workspaces], [x], operands, layer, shards)[0]
 
 
 def call_cotangent(
@@ -64,7 +66,7 @@ def call_cotangent(
     types = wanted.x, wanted.kernel, wanted.bias, wanted.alpha, wanted.beta
     live = sum(1 << index for index, each in enumerate(types) if each is not None)
     results = [each for each in types if each is not None]
-    workspace = jax.ShapeDtypeStruct((_workspace(operands.x, g, layer) * (live > 1),), jnp.float32)
+    workspace = _workspace(operands, _partial_sums(operands.x, g, layer) if live > 1 else 0, shards)
     signals = [operands.x, g]
     return _call(COTANGENT, [*results, workspace], signals, operands, layer, shards, live=live)[:-1]
 
@@ -128,8 +130,15 @@ def _call(
     return [result.reshape(each.shape) for result, each in zip(results, types, strict=True)]
 
 
-def _workspace(x: Array, g: Array, layer: Layer) -> Any:
-    """In floats. The kernel decides how much of it to use."""
+def _workspace(operands: Operands, sums: Any, shards: int) -> jax.ShapeDtypeStruct:
+    """Each shard has its part of the sums, after a mask of two words for each segment id."""
+    masks = 0 if operands.segment_ids is None else 2 * operands.segment_ids.size
+    lines = count_lines(masks, CACHE_LINE) + count_lines(sums // shards, CACHE_LINE)
+    return jax.ShapeDtypeStruct((shards * lines * CACHE_LINE,), jnp.float32)
+
+
+def _partial_sums(x: Array, g: Array, layer: Layer) -> Any:
+    """The most that are worth having. The kernel decides how many to use."""
     *leading, steps, channels = x.shape
     slices = count_lines(channels * x.dtype.itemsize, SLICE_BYTES)
     tiles = math.prod(leading) * count_lines(max_dim(steps, g.shape[-2]), SLICE_BYTES // 2)

@@ -15,6 +15,7 @@ from jaxkern.ops.activations import attributes_of
 from jaxkern.ops.conv.folding import count_lines
 from jaxkern.ops.conv.kernels.layout import (
     BOX,
+    CACHE_LINE,
     TILE_COLUMNS,
     Layout,
     cheapest_layout,
@@ -36,7 +37,6 @@ TILE_SLOTS = 4  # a slot is a box of inputs at one tap
 # It needs a set of sums for each split of time. A split is never shorter than this, and the tiles
 # round each set up to at most TILE_ROWS and TILE_COLUMNS more.
 MIN_SPLIT, MAX_PARTIAL_SUMS, TILE_ROWS = 128, 20 << 20, 512
-CACHE_LINE = 32  # in floats: each piece of the workspace starts on one
 # Each tile activates x again. Past so many outputs, a pass of its own is faster.
 MAX_RECTIFIED_OUTPUTS, MAX_EXPONENTIAL_OUTPUTS = 512, 64
 
