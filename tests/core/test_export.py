@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import export
@@ -12,7 +13,7 @@ import jaxkern
 import naive
 from jaxkern._core.library import BINARIES
 from jaxkern.models import bigvgan
-from op_table import BATCH, ROWS, Operand, convolution
+from op_table import BATCH, BIAS, ROWS, Operand, convolution, depthwise
 from subject import batch_mesh, every_pass, mesh_devices, shard, stored_arrays, value_and_gradients
 from support import PLATFORM, ROOT, TINY, assert_close, needs_cuda_build, normal, run_function
 
@@ -93,6 +94,17 @@ def ragged(x, kernel, lengths, **options):
     return jaxkern.conv1d(x, kernel, lengths=lengths, padding="VALID", **leaky, **options)
 
 
+def whole_depthwise(x, kernel, alpha, lengths, **options):
+    options |= {"lengths": lengths, "groups": 2, "dilation": 2, "scale": 0.5}
+    y = jaxkern.conv1d(x, kernel, input_activation=jaxkern.Snake(alpha), residual=(x, x), **options)
+    return jaxkern.conv1d(y, kernel, input_activation=("leaky_relu", 0.25), stride=3, **options)
+
+
+def in_blocks(x, kernel, **options):
+    wide = jnp.tile(x, 64), jnp.tile(kernel, (1, 64, 64)) / 64
+    return jaxkern.conv1d(*wide, groups=2, **options)[..., ::64]
+
+
 # For attributes that the table's rows lack.
 RAGGED = [Operand((2, 7, 1)), Operand((2, 1, 2), shared=True), Operand((2,), high=8)]
 WIDE = [Operand((1, 5, 69)), Operand((2, 69, 88), shared=True)]
@@ -100,6 +112,10 @@ STORED_ROWS = [
     *ROWS,
     replace(convolution("conv1d_spare", in_float16, WIDE), tolerance=4e-3),
     convolution("conv1d_ragged", ragged, RAGGED),
+    convolution("conv1d_in_blocks", in_blocks, [Operand((1, 7, 2)), RAGGED[1]]),
+    depthwise(
+        "conv1d_whole_depthwise", whole_depthwise, [Operand((2, 7, 2)), RAGGED[1], BIAS, RAGGED[2]]
+    ),
 ]
 
 
@@ -136,10 +152,13 @@ def test_a_stored_export_still_runs(every_kernel, path):
         row.assert_close(results[row.name], jax.jit(every_pass(row, "xla"))(*operands[row.name]))
 
 
-def test_a_stored_export_for_an_auto_mesh_still_runs():
+@pytest.mark.parametrize(("version", "name"), [(1, "conv1d_after_elu"), (2, "conv1d_depthwise")])
+def test_a_stored_export_for_an_auto_mesh_still_runs(version, name):
     """It is the CUDA program of `value_and_gradients`, with its batch on four devices."""
-    (row,) = [row for row in ROWS if row.name == "conv1d_after_elu"]
-    exported = export.deserialize(bytearray((STORED / "auto_mesh/cuda_v1.bin").read_bytes()))
+    (row,) = [row for row in ROWS if row.name == name]
+    exported = export.deserialize(
+        bytearray((STORED / f"auto_mesh/cuda_v{version}.bin").read_bytes())
+    )
     assert "has_shard_axis" in exported.mlir_module()
     mesh = jax.make_mesh(
         (4,), ("batch",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")

@@ -1,5 +1,6 @@
 """Random shapes, dtypes, axes and options against torch, and the adjoint identity."""
 
+import math
 from contextlib import nullcontext
 from functools import partial
 
@@ -176,12 +177,13 @@ def short_layers(draw):
     steps, taps, stride = draw(st.tuples(st.integers(1, 12), st.integers(1, 6), st.integers(1, 4)))
     sizes = 2, steps, *draw(st.tuples(*[st.sampled_from([8, 9, 16, 72])] * 2)), taps
     left, right = padding = draw(st.tuples(*[st.integers(-3, 9) | st.just(0)] * 2))
+    groups = draw(st.sampled_from([1, 1, math.gcd(*sizes[2:4])]))
     if draw(st.booleans()):
         assume((steps - 1) * stride + taps > max(left, 0) + max(right, 0))
-        return layer(*sizes, transposed=True, stride=stride, padding=padding)
+        return layer(*sizes, transposed=True, stride=stride, padding=padding, groups=groups)
     dilation = draw(st.sampled_from([1, 1, 2, 5]))
     assume(min(steps + left, steps + right, steps + left + right - (taps - 1) * dilation) > 0)
-    return layer(*sizes, stride=stride, dilation=dilation, padding=padding)
+    return layer(*sizes, stride=stride, dilation=dilation, padding=padding, groups=groups)
 
 
 @pytest.mark.parametrize("route", ["default", "ffi", "xla", "xla as on a GPU"])
