@@ -19,14 +19,16 @@ void bind_conv1d(Call& call) {
   const Array x = call.operand("x"), weights = call.operand("the weights").of(x.dtype);
   const Array y = call.result("y");
   const Convolution c = take_convolution(call, x, weights.shape.at(-3), y);
-  require(c.groups == 1 || c.group_outputs() % 4 == 0, "a group has ", c.group_outputs(), " outputs");
+  require(c.groups == 1 || c.group_outputs() % 4 == 0, "a group has ", c.group_outputs(),
+          " outputs");
   const bool transposed = call.attribute<bool>("transposed");
   const auto spare = call.attribute<int64_t>("spare", 0);
   require(0 <= spare && spare <= INT32_MAX, "spare is ", spare);
   const Epilogue out = take_epilogue(call, c, y);
   const ConvArgs args{c,
-                      transposed ? to_matrix(weights, c.window.taps, c.outputs, c.group_inputs() + spare)
-                                 : to_matrix(weights, c.window.taps, c.group_inputs(), c.outputs + spare),
+                      transposed
+                          ? to_matrix(weights, c.window.taps, c.outputs, c.group_inputs() + spare)
+                          : to_matrix(weights, c.window.taps, c.group_inputs(), c.outputs + spare),
                       transposed,
                       take_prologue(call, c, out, kHasSnake),
                       take_slope(call, c),
@@ -74,7 +76,7 @@ void bind_weight_gradient(Call& call) {
   args.y_cotangent = to_matrix(g, args.batch, args.y_steps, args.outputs);
   args.float_result = weights.dtype == DType::kFloat32;
   args.weights = to_matrix(args.float_result ? weights : weights.of(x.dtype), args.window.taps,
-args.group_inputs(), args.outputs);
+                           args.group_inputs(), args.outputs);
   if (call.attribute<bool>("bias")) {
     const Array bias = call.result("the bias's gradient").of(DType::kFloat32);
     args.bias = static_cast<float*>(bias.shaped({args.window.upsampling, args.outputs}).data);

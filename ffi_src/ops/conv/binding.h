@@ -31,7 +31,8 @@ inline Window take_window(const Call& call, int64_t taps) {
   return window;
 }
 
-inline Convolution take_convolution(const Call& call, const Array& x, int64_t taps, const Array& y) {
+inline Convolution take_convolution(const Call& call, const Array& x, int64_t taps,
+                                    const Array& y) {
   Convolution c{x.dtype,        take_window(call, taps), x.shape.at(-3), x.shape.at(-2),
                 y.shape.at(-2), x.shape.at(-1),          y.shape.at(-1), {}};
   c.x = to_matrix(x, c.batch, c.x_steps, c.inputs);
@@ -87,7 +88,8 @@ inline InputSnake take_snake(Call& call, const Convolution& c) {
 
 // Operands: any Snake's alpha and beta, then x's lengths if `has_input_lengths`. Without those, a
 // Snake ends at y's.
-inline Prologue take_prologue(Call& call, const Convolution& c, const Epilogue& out, bool has_snake) {
+inline Prologue take_prologue(Call& call, const Convolution& c, const Epilogue& out,
+                              bool has_snake) {
   Prologue in{take_activation(call, "input_"), {}, nullptr};
   require(!(has_snake && in.activation), "x can have only one activation");
   if (has_snake) in.snake = take_snake(call, c), in.lengths = out.lengths;

@@ -15,7 +15,8 @@ DepthwiseArgs take_layer(Call& call, const Array& x, const Array& y) {
   const int64_t period = w.stride * w.upsampling;
   require(args.inputs == args.outputs, "x and y must have the same channels");
   require(0 < taps && taps <= args.kMostTaps, "there are ", taps, " taps");
-  require(period <= args.kMostPeriod && std::gcd(period, w.dilation) == 1, "the period is ", period);
+  require(period <= args.kMostPeriod && std::gcd(period, w.dilation) == 1, "the period is ",
+          period);
   require((taps + period) * w.dilation + std::abs(w.before) <= args.kMostSpan &&
               std::max(args.x_steps * w.upsampling, args.y_steps * w.stride) <= args.kMostSteps,
           "too large: ", args.x_steps, " steps, or their window");

@@ -104,17 +104,20 @@ __device__ __forceinline__ void filter(const auto& plan, const Shared<T, Staged>
 #pragma unroll 1
   for (int run = warp(); run < runs; run += kWarps) {
     const auto [group, place] = plan.by_period.divide(run);
-    const int phase = phases > 1 ? place : 0, line = job.lines.first + (phases > 1 ? group : run) * kRun;
+    const int phase = phases > 1 ? place : 0,
+              line = job.lines.first + (phases > 1 ? group : run) * kRun;
     const int count = min(job.lines.last - line, kRun);
     Word<T> sums[kRun];
 #pragma unroll
     for (Word<T>& sum : sums) sum = job.bias;
 
     if (!job.is_fast && plan.period > 1) {
-      stride_over<T>(sums, job.source + line * plan.period, shared.weights, plan.period, plan.taps, count);
+      stride_over<T>(sums, job.source + line * plan.period, shared.weights, plan.period, plan.taps,
+                     count);
     } else {
       // A fast row takes every so many taps, and meets the last of those first.
-      const int taps = phases > 1 ? plan.halo + (phase + plan.halo * phases < plan.taps) : plan.taps;
+      const int taps =
+          phases > 1 ? plan.halo + (phase + plan.halo * phases < plan.taps) : plan.taps;
       const int back = job.is_fast ? taps - 1 : 0, step = job.is_fast ? -plan.period : 1;
       const Row<T>* const source = job.source + line - back;
       const Row<T, float>* const weights = shared.weights + phase + back * plan.period;
@@ -122,7 +125,8 @@ __device__ __forceinline__ void filter(const auto& plan, const Shared<T, Staged>
         // Lane r says whether row r skips a tap. If the result is x, that tap's own row of y knows.
         const TapMask* const masks = shared.dropped_taps + line - back + min(lane(), count - 1);
         slide<T>(sums, source, weights, step, taps, [&, own = *masks](int j) {
-          return __ballot_sync(kWholeWarp, unsigned(job.is_fast ? masks[j] >> (back - j) : own >> j) & 1);
+          return __ballot_sync(kWholeWarp,
+                               unsigned(job.is_fast ? masks[j] >> (back - j) : own >> j) & 1);
         });
       } else if (phases == 1 || taps > 0) {
         slide<T>(sums, source, weights, step, taps, [](int) { return 0u; });

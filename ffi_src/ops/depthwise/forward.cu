@@ -10,9 +10,11 @@ namespace jaxkern::depthwise {
 namespace {
 
 template <class T>
-__device__ __forceinline__ void finish_run(const Epilogue& out, const Column<T>& y, const Run<Row<T, float>>& run) {
+__device__ __forceinline__ void finish_run(const Epilogue& out, const Column<T>& y,
+                                           const Run<Row<T, float>>& run) {
   dispatch_activation(out.nonlinearity.activation, [&](auto f) {
-    run.for_each([&](int, auto& staged) { map_chunk(staged, [&](int, float z) { return f(z).value; }); });
+    run.for_each(
+        [&](int, auto& staged) { map_chunk(staged, [&](int, float z) { return f(z).value; }); });
   });
 #pragma unroll 1
   for (int index = 0; index < out.residual_count; ++index) {
@@ -22,25 +24,32 @@ __device__ __forceinline__ void finish_run(const Epilogue& out, const Column<T>&
     });
   }
   if (out.scale != 1) {
-    run.for_each([&](int, auto& staged) { map_chunk(staged, [&](int, float sum) { return sum * out.scale; }); });
+    run.for_each([&](int, auto& staged) {
+      map_chunk(staged, [&](int, float sum) { return sum * out.scale; });
+    });
   }
-  run.template for_each<kRun>([&](int row, auto& staged) { y.store(out.y, row, pack<T>(read_chunk(staged))); });
+  run.template for_each<kRun>(
+      [&](int row, auto& staged) { y.store(out.y, row, pack<T>(read_chunk(staged))); });
 }
 
 template <class T, class AnyPlan>
 __global__ void __launch_bounds__(kThreads, forward_blocks(kIsPlain<AnyPlan>))
-    depthwise_kernel(const __grid_constant__ DepthwiseArgs args, const __grid_constant__ AnyPlan plan) {
+    depthwise_kernel(const __grid_constant__ DepthwiseArgs args,
+                     const __grid_constant__ AnyPlan plan) {
   const auto [item, slice] = plan.slices.divide(blockIdx.x);
   const Tile<T> tile(args, plan, slice, item);
   const Shared<T, float> shared(plan);
   tile.x.copy(shared.x, args.x, plan.x.rows);
 #pragma unroll 1
-  for (int index = 0; index < args.out.residual_count; ++index) tile.y.prefetch(args.out.residuals[index], plan.rows(plan.owned, plan.upsamples));
+  for (int index = 0; index < args.out.residual_count; ++index)
+    tile.y.prefetch(args.out.residuals[index], plan.rows(plan.owned, plan.upsamples));
   shared.load_dropped_taps(args, plan, tile, plan.owned);
   shared.load_parameters(args, plan, slice);
+  wait_for_tile();
   shared.activate_x(args.in, plan, tile.x);
 
-  const Filtering<T> job{shared.x, plan.owned, plan.upsamples, read_word(shared.parameters[kBiasRow]), 1};
+  const Filtering<T> job{shared.x, plan.owned, plan.upsamples,
+                         read_word(shared.parameters[kBiasRow]), 1};
   filter(plan, shared, job, [&](const auto& run) { finish_run(args.out, tile.y, run); });
 }
 
@@ -55,6 +64,8 @@ void jaxkern::depthwise_conv1d(Executor stream, const DepthwiseArgs& given) {
   plan.all_dropped_taps = find_dropped_taps(stream, args);
   const Grid grid{int64_t{plan.items} * plan.slices.value(), kThreads, size_t(plan.shared_bytes)};
   dispatch_float(args.dtype, [&]<class T>() {
- dispatch_plan(plan, [&]<class AnyPlan>(const AnyPlan& known) { launch(depthwise_kernel<T, AnyPlan>, grid, stream, args, known); });
- });
+    dispatch_plan(plan, [&]<class AnyPlan>(const AnyPlan& known) {
+      launch(depthwise_kernel<T, AnyPlan>, grid, stream, args, known);
+    });
+  });
 }

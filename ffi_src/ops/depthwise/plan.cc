@@ -8,11 +8,12 @@ namespace {
 
 constexpr int kRound = kWarps * kRun;  // the lines that give each warp one run
 // Taller tiles spend less on halos and setup, but then fewer blocks fit a multiprocessor.
-constexpr int kForwardLines = FL, kBackwardLines = BL, kMostFastRows = 256;
+constexpr int kForwardLines = 256, kBackwardLines = 192, kMostFastRows = 256;
 // The shared memory that every GPU from sm_80 on gives a block, and that Hopper's blocks share.
 constexpr int kBlockBytes = 99 << 10, kHopperBytes = 224 << 10;
-constexpr int kLeastWaves = 2;  // below which tiles get shorter
-constexpr int kMostWaves = 8;           // of the backward pass. Each writes partial sums.
+constexpr int kShortLines = kWarps * 32;  // each lane has the mask of one of its warp's rows
+constexpr int kLeastWaves = 2;            // below which tiles get shorter
+constexpr int kMostWaves = 8;             // of the backward pass. Each writes partial sums.
 
 int floor_div(int a, int b) { return a / b - (a % b < 0); }
 
@@ -27,8 +28,8 @@ Plan describe_window(const DepthwiseArgs& args) {
   plan.pitch = w.dilation * args.inputs * size_of(args.dtype);
   plan.halo = (plan.taps - 1) / plan.period;
   const auto& [first, second, third] = args.out.residuals;
-  plan.aligned = widest_unit(args.inputs * size_of(args.dtype), args.x.data, args.weights.data, args.out.y.data,
-                             first.data, second.data, third.data) == 16;
+  plan.aligned = widest_unit(args.inputs * size_of(args.dtype), args.x.data, args.weights.data,
+                             args.out.y.data, first.data, second.data, third.data) == 16;
   plan.slices = Divisor<uint32_t>(ceil_div(args.inputs, slice_channels(args)));
   plan.phases = Divisor<uint32_t>(plan.dilation), plan.by_period = Divisor<uint32_t>(plan.period);
   return plan;
@@ -67,7 +68,14 @@ Plan tallest_plan(int lines, int blocks, int multiprocessors, Make make) {
   }
 }
 
-// A run may read past the rows that it needs, so each buffer has kRun more.
+// The most rows that a warp reads past a buffer's end, to fill a run or its share of the taps.
+int count_spare_rows(const Plan& plan) {
+  const auto missing = [](int count, int unit) { return round_up(count, unit) - count; };
+  if (plan.is_short) return 2 * kShortTaps;
+  return std::max({missing(plan.owned.size(), kRun), missing(plan.recomputed.size(), kRun),
+                   missing(plan.taps, kWarpTaps)});
+}
+
 void lay_out(Plan& plan, const DepthwiseArgs& args, int staged_row_bytes, Span y_rows) {
   const int float_row = slice_channels(args) * sizeof(float), rows = plan.taps + kRowsAfterTaps;
   int bytes = rows * float_row;
@@ -75,9 +83,12 @@ void lay_out(Plan& plan, const DepthwiseArgs& args, int staged_row_bytes, Span y
   plan.stagings = take(kRound * staged_row_bytes);
   for (Buffer* buffer : {&plan.x, &plan.y}) {
     const int size = buffer->rows.size();
-    buffer->origin = take((size ? size + kRun : 0) * kRowBytes) - buffer->rows.first * kRowBytes;
+    buffer->origin = take((size ? size + count_spare_rows(plan) : 0) * kRowBytes) -
+                     buffer->rows.first * kRowBytes;
   }
-  plan.dropped_taps = take(args.segment_ids ? y_rows.last * sizeof(TapMask) : 0);
+  constexpr int kMaskBytes = sizeof(TapMask);
+  plan.dropped_taps =
+      take(args.segment_ids ? y_rows.size() * kMaskBytes : 0) - y_rows.first * kMaskBytes;
   plan.shared_bytes = bytes;
 }
 
@@ -100,12 +111,13 @@ int choose_splits(const Plan& plan, int64_t most, int slots) {
 Plan plan_forward(const DepthwiseArgs& args, int multiprocessors) {
   Plan plan = describe_window(args);
   const bool up = plan.upsamples;
-  return tallest_plan(kForwardLines, forward_blocks(plan.is_plain()), multiprocessors, [&](int lines) {
-    cut(plan, lines_of(plan, args.y_steps, up), lines, 0, args.batch);
-    plan.x.rows = plan.rows(plan.sources(plan.owned, up), !up);
-    lay_out(plan, args, slice_channels(args) * sizeof(float), plan.owned);
-    return plan;
-  });
+  return tallest_plan(kForwardLines, forward_blocks(plan.is_plain()), multiprocessors,
+                      [&](int lines) {
+                        cut(plan, lines_of(plan, args.y_steps, up), lines, 0, args.batch);
+                        plan.x.rows = plan.rows(plan.sources(plan.owned, up), !up);
+                        lay_out(plan, args, slice_channels(args) * sizeof(float), plan.owned);
+                        return plan;
+                      });
 }
 
 Plan plan_backward(const DepthwiseCotangentArgs& args, int multiprocessors) {
@@ -114,19 +126,25 @@ Plan plan_backward(const DepthwiseCotangentArgs& args, int multiprocessors) {
   const bool up = plan.upsamples, recomputes = args.out.nonlinearity.activation;
   const Span slow = lines_of(plan, up ? args.x_steps : args.y_steps, false);
   const Span fast = lines_of(plan, up ? args.y_steps : args.x_steps, true);
-  plan.shift = std::clamp(fast.first, 0, plan.halo);
-  const Span both{std::min(slow.first, fast.first - plan.shift), std::max(slow.last, fast.last - plan.shift)};
-  const int blocks = backward_blocks(plan.is_plain(), args.in.snake.alpha), slots = blocks * multiprocessors;
-  plan = tallest_plan(kBackwardLines, blocks, multiprocessors, [&](int lines) {
-    cut(plan, both, lines, recomputes * plan.halo, args.batch);
-    plan.cotangents = plan.sources(plan.owned_of(!up), !up);
-    plan.y.rows = plan.rows(plan.cotangents, up);
-    if (recomputes || args.of_weights.data) {
-      plan.x.rows = plan.rows(plan.sources(recomputes ? plan.cotangents : plan.owned, up), !up);
-    }
-    lay_out(plan, args, kRowBytes, plan.y.rows);
-    return plan;
-  });
+  plan.is_short = plan.is_plain() && plan.taps <= kShortTaps && recomputes && !args.in.activation &&
+                  !args.in.snake.alpha;
+  plan.shift = plan.is_short ? 0 : std::clamp(fast.first, 0, plan.halo);
+  const Span both{std::min(slow.first, fast.first - plan.shift),
+                  std::max(slow.last, fast.last - plan.shift)};
+  const int blocks = backward_blocks(plan.is_plain(), args.in.snake.alpha),
+            slots = blocks * multiprocessors;
+  plan = tallest_plan(
+      plan.is_short ? kShortLines : kBackwardLines, blocks, multiprocessors, [&](int lines) {
+        cut(plan, both, lines, recomputes * plan.halo * (plan.is_short ? kWarps : 1), args.batch);
+        const Span cotangents = plan.sources(plan.owned_of(!up), !up);
+        plan.y.rows = plan.rows(cotangents, up);
+        if (recomputes) plan.recomputed = cotangents;
+        if (recomputes || args.of_weights.data) {
+          plan.x.rows = plan.rows(plan.sources(recomputes ? cotangents : plan.owned, up), !up);
+        }
+        lay_out(plan, args, kRowBytes, plan.y.rows);
+        return plan;
+      });
 
   // At the end, the warps' sums take the place of all that.
   const int warp_sums = (kWarpTaps + kRowsAfterTaps) * slice_channels(args);

@@ -13,32 +13,20 @@
 #include "jaxkern/divisor.h"
 #include "ops/depthwise/segments.h"
 
-#ifndef RUN
-#define RUN 8
-#endif
-#ifndef FL
-#define FL 256
-#endif
-#ifndef BL
-#define BL 192
-#endif
-#ifndef FB
-#define FB 4
-#endif
-#ifndef BB
-#define BB 3
-#endif
 namespace jaxkern::depthwise {
 
 inline constexpr int kRowBytes = 128;  // a word for each lane of a warp, and one line of the cache
 inline constexpr int kWarps = 8;
 // The rows that a warp filters together. More would load less for each product, but take registers.
-inline constexpr int kRun = RUN;
+inline constexpr int kRun = 8;
 inline constexpr int kWarpTaps = DepthwiseArgs::kMostTaps / kWarps;  // whose gradients a warp sums
+inline constexpr int kShortTaps = 4;  // the most that short_filter.cuh takes
 // Blocks on a multiprocessor. One loads while the others compute. A Snake's sums take registers,
 // and so does any layer that is not a `PlainPlan`'s.
-constexpr int forward_blocks(bool is_plain) { return is_plain ? FB : FB - 1; }
-constexpr int backward_blocks(bool is_plain, bool has_snake) { return is_plain && !has_snake ? BB : 2; }
+constexpr int forward_blocks(bool is_plain) { return is_plain ? 4 : 3; }
+constexpr int backward_blocks(bool is_plain, bool has_snake) {
+  return is_plain && !has_snake ? 3 : 2;
+}
 
 struct Span {
   int first, last;
@@ -59,12 +47,12 @@ struct Plan {
   bool reversed;   // whether the weights hold the taps last to first
   bool aligned;    // whether every row starts on 16 bytes
 
-  unsigned pitch;       // the bytes from one row of a phase to the next
+  unsigned pitch;  // the bytes from one row of a phase to the next
 
   int halo;         // the lines that a window reaches beyond its own
   Span owned;       // the lines of the slow signal
   int shift;        // how much later those of the fast one are, so that both start with the clip
-  Span cotangents;  // the lines of y that the owned lines of x are joined to
+  Span recomputed;  // the lines of z that the backward pass needs, if there is an activation
   int first_line;   // of a phase, that its first tile owns
 
   Divisor<uint32_t> slices, phases, tiles, by_period;
@@ -79,8 +67,9 @@ struct Plan {
 
   // Of the backward pass: the blocks that share a slice's items, and the warps that share the taps.
   int splits;
+  bool is_short;  // whether short_filter.cuh takes it
   Divisor<uint32_t> tap_warps;
-  int warp_lines;  // that each warp correlates
+  int warp_lines;  // that each warp correlates, or sweeps
 
   bool is_plain() const { return period == 1 && aligned; }
 

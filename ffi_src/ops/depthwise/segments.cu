@@ -51,7 +51,8 @@ __global__ void __launch_bounds__(kThreads) scan_kernel(const __grid_constant__ 
     return first_taps(min(count, scan.taps));
   };
   if (step >= scan.steps) return;
-  scan.dropped[int64_t{entry} * scan.steps + step] = taps_before(start) | (first_taps(scan.taps) & ~taps_before(end));
+  scan.dropped[int64_t{entry} * scan.steps + step] =
+      taps_before(start) | (first_taps(scan.taps) & ~taps_before(end));
 }
 
 }  // namespace
@@ -60,9 +61,14 @@ const TapMask* find_dropped_taps(Executor stream, DepthwiseArgs& args) {
   if (!args.segment_ids || args.x_steps == 0) return nullptr;
   const Window& w = args.window;
   const int64_t blocks = ceil_div(args.x_steps, kThreads);
-  const Scan scan{args.segment_ids, args.workspace.take<TapMask>(args.batch * args.x_steps),
-                  int(args.x_steps), int(w.taps), int(w.before), int((w.taps - 1) * w.dilation - w.before),
-                  Divisor<uint32_t>(w.dilation), Divisor<uint32_t>(blocks)};
+  const Scan scan{args.segment_ids,
+                  args.workspace.take<TapMask>(args.batch * args.x_steps),
+                  int(args.x_steps),
+                  int(w.taps),
+                  int(w.before),
+                  int((w.taps - 1) * w.dilation - w.before),
+                  Divisor<uint32_t>(w.dilation),
+                  Divisor<uint32_t>(blocks)};
   launch(scan_kernel, {args.batch * blocks, kThreads}, stream, scan);
   return scan.dropped;
 }

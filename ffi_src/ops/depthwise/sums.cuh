@@ -16,14 +16,16 @@ class WarpSums {
     const int lines = min(plan.owned.last - first, plan.warp_lines);
     if (lines <= 0) return;
     const Row<T>* const slow = (plan.upsamples ? shared.x : shared.y) + first;
-    const Row<T>* const fast = (plan.upsamples ? shared.y : shared.x) + first * plan.period + index * kWarpTaps;
+    const Row<T>* const fast =
+        (plan.upsamples ? shared.y : shared.x) + first * plan.period + index * kWarpTaps;
 
     const auto none = [](int) { return 0u; };
     if (plan.period > 1) {
       correlate_strided(slow, fast, lines, plan.period);
     } else if (shared.drops_any(plan, {first, first + lines})) {
       const auto* const bytes = reinterpret_cast<const uint8_t*>(shared.dropped_taps + first);
-      correlate<kWarpTaps>(slow, fast, lines, [&](int i) { return bytes[i * sizeof(TapMask) + index]; });
+      correlate<kWarpTaps>(slow, fast, lines,
+                           [&](int i) { return bytes[i * sizeof(TapMask) + index]; });
     } else if (plan.taps <= kWarpTaps / 2) {
       correlate<kWarpTaps / 2>(slow, fast, lines, none);
     } else {
@@ -32,13 +34,17 @@ class WarpSums {
   }
 
   __device__ __forceinline__ void add_bias(const Row<T>* cotangents, Span rows) {
-    Chunk<T> total{};
-#pragma unroll 1
-    for (int row = rows.first + threadIdx.x / kRowChunks; row < rows.last; row += kBlockRows) {
-      const Chunk<T> chunk = read_chunk(cotangents[row]);
-      for_each_element<Chunk<T>>([&](int i) { total[i] += chunk[i]; });
-    }
-    add_chunk(kBiasRow, total);
+#pragma unroll 4
+    for (int row = rows.first + warp(); row < rows.last; row += kWarps)
+      add_to_bias(read_word(cotangents[row]));
+  }
+
+  __device__ __forceinline__ void add_to_tap(int tap, Word<T> x, Word<T> cotangent) {
+    add_product<T>(weights_[tap], x, cotangent);
+  }
+
+  __device__ __forceinline__ void add_to_bias(Word<T> cotangent) {
+    for_each_element<Word<T>>([&](int i) { rows_[kBiasRow][i] += cotangent[i]; });
   }
 
   // Four lanes have terms for the same chunk. Each keeps the total of one of its four words.
@@ -49,7 +55,8 @@ class WarpSums {
 #pragma unroll
       for (int i = 0; i < Chunk<T>::kSize / 2; ++i) {
         if (i >= half) break;
-        const float kept = is_upper ? terms[half + i] : terms[i], given = is_upper ? terms[i] : terms[half + i];
+        const float kept = is_upper ? terms[half + i] : terms[i],
+                    given = is_upper ? terms[i] : terms[half + i];
         terms[i] = kept + __shfl_xor_sync(kWholeWarp, given, bit);
       }
     }
@@ -66,11 +73,12 @@ class WarpSums {
     const int chunk_word = chunk_column() * kWarpRows + lane() / kRowChunks;
 #pragma unroll
     for (int row = 0; row < kRowsAfterTaps; ++row) {
-      write_word(mine[kWarpTaps + row], rows_[row], chunk_word);
+      write_word(mine[kWarpTaps + row], rows_[row], row == kBiasRow ? lane() : chunk_word);
     }
     __syncthreads();
 
-    const int column = threadIdx.x % kSliceChannels<T>, channel = slice * kSliceChannels<T> + column;
+    const int column = threadIdx.x % kSliceChannels<T>,
+              channel = slice * kSliceChannels<T> + column;
     if (channel >= args.inputs) return;
 #pragma unroll 1
     for (int row = threadIdx.x / kSliceChannels<T>; row < plan.taps + kRowsAfterTaps;
@@ -79,7 +87,8 @@ class WarpSums {
       const int place = is_tap ? row % kWarpTaps : kWarpTaps + row - plan.taps;
       float total = 0;
 #pragma unroll 1
-      for (int w = is_tap ? row / kWarpTaps : 0; w < kWarps; w += is_tap ? plan.tap_warps.value() : 1) {
+      for (int w = is_tap ? row / kWarpTaps : 0; w < kWarps;
+           w += is_tap ? plan.tap_warps.value() : 1) {
         total += shared[w * kRows + place].elements[column];
       }
       // The Snake's sums came from x's cotangent, which has the scale already.
@@ -91,7 +100,8 @@ class WarpSums {
  private:
   // Adds slow[i] * fast[i + j] to the sum of tap j, unless bit j of `skipped(i)` is set.
   template <int kTaps, class Skipped>
-  __device__ __forceinline__ void correlate(const Row<T>* slow, const Row<T>* fast, int lines, Skipped skipped) {
+  __device__ __forceinline__ void correlate(const Row<T>* slow, const Row<T>* fast, int lines,
+                                            Skipped skipped) {
     Word<T> window[kTaps];
 #pragma unroll
     for (int j = 0; j < kTaps - 1; ++j) window[j] = read_word(fast[j]);
@@ -107,7 +117,8 @@ class WarpSums {
   }
 
   // The same with fast[i * period + j].
-  __device__ __forceinline__ void correlate_strided(const Row<T>* slow, const Row<T>* fast, int lines, int period) {
+  __device__ __forceinline__ void correlate_strided(const Row<T>* slow, const Row<T>* fast,
+                                                    int lines, int period) {
 #pragma unroll 1
     for (int i = 0; i < lines; ++i, fast += period) {
       const Word<T> factor = read_word(slow[i]);
@@ -123,7 +134,8 @@ inline constexpr int kAdders = 16;  // threads that share one sum's parts
 
 template <class T>
 __global__ void __launch_bounds__(kWarp* kAdders)
-    add_blocks_kernel(const __grid_constant__ DepthwiseCotangentArgs args, const float* parts, int splits) {
+    add_blocks_kernel(const __grid_constant__ DepthwiseCotangentArgs args, const float* parts,
+                      int splits) {
   const int64_t count = (args.window.taps + kRowsAfterTaps) * args.inputs;
   const int64_t index = int64_t{blockIdx.x} * kWarp + lane();
   const int adder = warp();

@@ -8,15 +8,21 @@ namespace jaxkern::depthwise {
 // Starts a copy to shared memory, or of zeros, for which it does not read `from`.
 __device__ __forceinline__ void copy_async(uint4& to, const void* from, bool is_zeros) {
   const unsigned address = __cvta_generic_to_shared(&to), bytes = is_zeros ? 0 : sizeof(to);
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(bytes) : "memory");
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(bytes)
+               : "memory");
 }
 
 __device__ __forceinline__ void copy_async(uint64_t& to, const void* from, bool is_zeros) {
   const unsigned address = __cvta_generic_to_shared(&to), bytes = is_zeros ? 0 : sizeof(to);
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(address), "l"(from), "r"(bytes) : "memory");
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(address), "l"(from), "r"(bytes)
+               : "memory");
 }
 
-__device__ __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+// For the copies of all the block's threads.
+__device__ __forceinline__ void wait_for_tile() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
+  __syncthreads();
+}
 
 __device__ __forceinline__ void prefetch_line(const void* at) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
@@ -73,7 +79,8 @@ struct Column {
   __device__ __forceinline__ bool keeps(int row) const { return unsigned(row - begin) < kept; }
 
   __device__ __forceinline__ T* at(const Matrix& array, int row) const {
-    return reinterpret_cast<T*>(static_cast<char*>(array.data) + origin + uint64_t{unsigned(row)} * pitch);
+    return reinterpret_cast<T*>(static_cast<char*>(array.data) + origin +
+                                uint64_t{unsigned(row)} * pitch);
   }
 
   // Zeros outside the clip's length.
@@ -99,7 +106,8 @@ struct Column {
     const int first = rows.first + threadIdx.x / kRowChunks;
     const char* from = reinterpret_cast<const char*>(at(array, first));
 #pragma unroll 1
-    for (int row = first; row < rows.last; row += kBlockRows, from += uint64_t{kBlockRows} * pitch) {
+    for (int row = first; row < rows.last;
+         row += kBlockRows, from += uint64_t{kBlockRows} * pitch) {
       access.aligned ? copy_async(chunk_of(to[row]), from, !keeps(row))
                      : void(chunk_of(to[row]) = load(array, row));
     }
@@ -111,7 +119,8 @@ struct Tile {
   int entry;
   Column<T> x, y;
 
-  __device__ __forceinline__ Tile(const DepthwiseArgs& args, const auto& plan, int slice, int item) {
+  __device__ __forceinline__ Tile(const DepthwiseArgs& args, const auto& plan, int slice,
+                                  int item) {
     const auto [rest, phase] = plan.phases.divide(item);
     const auto [clip, index] = plan.tiles.divide(rest);
     const int line = plan.first_line + int(index) * plan.owned.size() - plan.halo;
@@ -126,8 +135,10 @@ struct Tile {
       };
       const unsigned count = rows_within(steps);
       const int64_t origin = (int64_t{entry} * steps + step) * int(args.inputs) + access.channel;
-      return {access, step, begin, lengths ? rows_within(min(max(lengths[entry], 0), steps)) : count,
-              count, origin * int{sizeof(T)}, plan.pitch};
+      return {access,    step,
+              begin,     lengths ? rows_within(min(max(lengths[entry], 0), steps)) : count,
+              count,     origin * int{sizeof(T)},
+              plan.pitch};
     };
     x = column(args.x_steps, args.in.lengths, !plan.upsamples);
     y = column(args.y_steps, args.out.lengths, plan.upsamples);
@@ -137,7 +148,7 @@ struct Tile {
 // A block's shared memory, as the plan lays it out. Finished sums are staged as `Staged`.
 template <class T, class Staged>
 struct Shared {
-  Row<T, float>* weights;  // a row for each tap, then those of `ParameterRow`
+  Row<T, float>* weights;   // a row for each tap, then those of `ParameterRow`
   Row<T, Staged>* staging;  // this warp's kRun rows
   Row<T>*x, *y;
   TapMask* dropped_taps;  // for the rows of y
@@ -153,7 +164,8 @@ struct Shared {
   }
 
   // Those of channels past the last are zeros. A Snake's rows hold alpha and the inverse of beta.
-  __device__ __forceinline__ void load_parameters(const DepthwiseArgs& args, const auto& plan, int slice) const {
+  __device__ __forceinline__ void load_parameters(const DepthwiseArgs& args, const auto& plan,
+                                                  int slice) const {
     const ChunkAccess<T> access(args, plan, slice);
     const T* const first = static_cast<const T*>(args.weights.data) + access.channel;
 #pragma unroll 1
@@ -168,7 +180,8 @@ struct Shared {
     SnakeCoefficients<float> snake{};
     if (channel < args.inputs) {
       if (const Matrix& from = args.out.bias[0]; from.data) {
-        bias = args.out.float_bias ? *from.at<float>(0, 0, channel) : float(*from.at<T>(0, 0, channel));
+        bias = args.out.float_bias ? *from.at<float>(0, 0, channel)
+                                   : float(*from.at<T>(0, 0, channel));
       }
       if (args.in.snake.alpha) snake = args.in.snake.coefficients(channel);
     }
@@ -198,25 +211,26 @@ struct Shared {
     return __any_sync(kWholeWarp, any != 0);
   }
 
-  // Waits for the copies, and applies x's activation. The whole block calls this.
+  // The whole block calls this.
   __device__ __forceinline__ void activate_x(const Prologue& in, const Plan& plan,
                                              const Column<T>& column) const {
-    wait_for_copies();
-    __syncthreads();
     if (!in.activation && !in.snake.alpha) return;
     const auto map = [&](auto f) {
 #pragma unroll 1
-      for (int row = plan.x.rows.first + threadIdx.x / kRowChunks; row < plan.x.rows.last; row += kBlockRows) {
+      for (int row = plan.x.rows.first + threadIdx.x / kRowChunks; row < plan.x.rows.last;
+           row += kBlockRows) {
         if (column.keeps(row)) map_chunk(x[row], f);
       }
     };
     if (in.snake.alpha) {
-      const Chunk<T> alpha = read_chunk(parameters[kAlphaRow]), inverse = read_chunk(parameters[kBetaRow]);
+      const Chunk<T> alpha = read_chunk(parameters[kAlphaRow]),
+                     inverse = read_chunk(parameters[kBetaRow]);
       map([&](int i, float u) {
         return SnakeActivation<Pass::kForward, T, float>{{alpha[i], inverse[i]}}(u, 0);
       });
     }
-    dispatch_activation(in.activation, [&](auto f) { map([&](int, float u) { return f(u).value; }); });
+    dispatch_activation(in.activation,
+                        [&](auto f) { map([&](int, float u) { return f(u).value; }); });
     __syncthreads();
   }
 };

@@ -51,7 +51,8 @@ class _DepthwisePrimitive(ClipPrimitive):
         return Weights(tree.unflatten(range(tree.num_leaves)).weights)
 
     def pays(self, hardware: Hardware, /, *avals: ShapedArray, **params: Any) -> bool:
-        return depthwise.pays(params["layer"].window, avals[0], params["layer"].length)
+        layer, is_backward = params["layer"], self.target == depthwise.COTANGENT
+        return depthwise.pays(layer.window, avals[0], layer.length, is_backward=is_backward)
 
     def lower_sharded(
         self,

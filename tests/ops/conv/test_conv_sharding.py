@@ -157,8 +157,8 @@ def test_sharded_channels_keep_the_depthwise_kernels(rng, kind, shape, batch):
         y, pull = jax.vjp(f, x, kernel, bias)
         return y, pull(y), jax.jvp(f, [x, kernel, bias], [x, kernel, bias])[1]
 
-    arrays = [normal(rng, s) for s in [(batch, 70, 128), (4, 1, 128), 128]]
-    arrays.append(np.int32(rng.integers(9, size=(batch, 70)) == 0))
+    arrays = [normal(rng, s) for s in [(batch, 4100, 128), (4, 1, 128), 128]]
+    arrays.append(np.int32(rng.integers(9, size=(batch, 4100)) == 0))
     specs = [("data", None, "model"), (None, None, "model"), ("model",), ("data",)]
     mesh = jax.make_mesh(
         shape, ("data", "model"), (AxisType[kind],) * 2, devices=jax.devices("cpu")

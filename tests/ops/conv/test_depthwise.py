@@ -55,6 +55,7 @@ def test_a_linear_layer_is_rounded_once(rng, case, implementation):
 @floats
 @cases(
     depthwise(2, 141, 136, 4, before=None, activation="silu", padding="CAUSAL"),
+    depthwise(2, 301, 8, 3, before=None, activation="gelu_tanh", dilation=2, scale=3, residuals=1),
     depthwise(2, 150, 24, 7, before="snake", dilation=3, residuals=1),
     depthwise(2, 75, 13, 31, before="elu", activation="gelu_erf", residuals=5, scale=0.5),
     depthwise(2, 100, 8, 9, before="snake", stride=3, activation="silu", scale=-2),
@@ -86,6 +87,7 @@ def test_every_activation(rng, name):
 @floats
 @cases(
     depthwise(3, 4099, 1032, 4, before=None, activation="silu", padding="CAUSAL"),
+    depthwise(9, 9001, 520, 2, before=None, activation="elu", padding=(-3, 7)),
     depthwise(2, 70001, 72, 7, before="snake", dilation=9, residuals=1),
     depthwise(37, 750, 200, 31, before=None),
     depthwise(5, 9001, 136, 64, before=None, activation="tanh"),
@@ -197,7 +199,7 @@ def test_an_empty_signal_has_zero_gradients(shape):
 def test_float32_is_exact_at_any_precision_and_short_clips_take_the_formula():
     def kernels(steps, **options):
         f = partial(conv1d, groups=64, **options)
-        return kernels_in(jax.jit(f).lower(jnp.ones((2, steps, 64)), jnp.ones((4, 1, 64))))
+        return kernels_in(jax.jit(f).lower(jnp.ones((64, steps, 64)), jnp.ones((4, 1, 64))))
 
     assert kernels(200, precision="highest") == {"depthwise_conv1d"}
     assert not kernels(1)

@@ -50,12 +50,13 @@ def test_other_layers(rng, case):
     case.check(rng, "float16", None, segment_ids=sample_ids(rng, *case.sizes[:2]))
 
 
+@pytest.mark.parametrize("taps", [4, 7])
 @pytest.mark.parametrize(("groups", "implementation"), [(8, "ffi"), (8, "xla"), (1, None)])
-def test_nan_reaches_no_other_segment(rng, groups, implementation):
-    ids = np.repeat([[4, 7, 4, 0]], [20, 1, 30, 9], 1)
+def test_nan_reaches_no_other_segment(rng, groups, implementation, taps):
+    ids = np.repeat([[7, 4, 7, 4, 0, 7]], [1, 19, 1, 30, 8, 1], 1)
     x, g = normal(rng, (2, 1, 60, 8))
     options = {"activation": "silu", "groups": groups, "implementation": implementation}
-    f = partial(conv1d, kernel=normal(rng, (7, 8 // groups, 8)), segment_ids=ids, **options)
+    f = partial(conv1d, kernel=normal(rng, (taps, 8 // groups, 8)), segment_ids=ids, **options)
 
     @jax.jit
     def passes(x, g):

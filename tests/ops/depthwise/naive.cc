@@ -27,7 +27,8 @@ struct Strand {
   bool share_a_segment(int64_t t, int64_t u) const {
     if (!args.segment_ids) return true;
     const int32_t* const ids = args.segment_ids + entry * args.x_steps;
-    return std::count(ids + std::min(t, u), ids + std::max(t, u) + 1, ids[t]) == std::abs(t - u) + 1;
+    return std::count(ids + std::min(t, u), ids + std::max(t, u) + 1, ids[t]) ==
+           std::abs(t - u) + 1;
   }
 
   // Calls `f(stored tap, u)` for each step of x that step t of y is joined to.

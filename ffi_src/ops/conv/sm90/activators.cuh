@@ -13,7 +13,8 @@
 
 namespace jaxkern::sm90 {
 
-// Says that this thread has rewritten its part of a stage. wgmma reads through the same proxy as TMA.
+// Says that this thread has rewritten its part of a stage. wgmma reads through the same proxy as
+// TMA.
 __device__ __forceinline__ void hand_to_consumers(cutlass::arch::ClusterBarrier& activated) {
   cute::tma_store_fence();
   activated.arrive();

@@ -25,7 +25,7 @@
 namespace jaxkern::sm90 {
 namespace {
 
-constexpr int kLoaders = 2;  // warps: one for the signal, and one for the weights
+constexpr int kLoaders = 2;              // warps: one for the signal, and one for the weights
 constexpr int kNowhere = INT32_MIN / 2;  // a channel from which TMA loads zeros, in any phase
 
 struct Parameters {
@@ -370,8 +370,8 @@ Parameters make_parameters(const ConvArgs& args, const ForwardPlan& plan) {
   return {SignalMap::make<Loaded>(args.x, args.batch, args.x_steps, args.window.stride,
                                   plan.signal_box_lines),
           make_tensor_map<Loaded>(args.weights, args.window.taps,
-                                  args.transposed ? args.outputs : args.group_inputs(), args.weights.pitch,
-                                  plan.weight_box_lines),
+                                  args.transposed ? args.outputs : args.group_inputs(),
+                                  args.weights.pitch, plan.weight_box_lines),
           PartedMaps::make<T>(out, phases, args.y_steps - (out.m - 1) * phases),
           StagedOperands::make<T>(args, tile),
           Schedule({1, out.batch, out.m, phases * phase_columns}, tile.rows(), tile.columns),

@@ -34,7 +34,6 @@ void deepen_rings(ForwardPlan& plan) {
 
 // In a multiprocessor's cycles, measured on an H100.
 namespace cost {
-constexpr double kLoadedByte = 1.0 / 32;  // from the L2 cache
 constexpr double kStoredBox = 350;
 constexpr double kSnakeLine = 45;  // for one activator
 }  // namespace cost
@@ -50,7 +49,7 @@ double estimate_time(const ConvArgs& args, const ForwardPlan& plan, int multipro
   const double multiplying = count * slices * tile.slice_cycles();
   const double signal_lines = taps.groups * (tile.rows() + taps.halo());
   const double lines = signal_lines + !plan.resident * count * tile.columns;
-  const double loading = lines * slices * kSliceBytes * cost::kLoadedByte;
+  const double loading = lines * slices * kSliceBytes * kLoadedByteCycles;
   double epilogue = cost::kStoredBox * tile.boxes * ceil_div(tile.columns, kBox);
 
   const int activators = std::max(count_activators(tile, args.out.is_linear()), 1);

@@ -47,7 +47,6 @@ GradientPlan lay_out(const WeightGradientArgs& args, int index, int steps, int p
 
 // In a multiprocessor's cycles, measured on an H100.
 namespace cost {
-constexpr double kLoadedByte = 1.0 / 44;  // from the L2 cache
 constexpr double kChunk = 10;
 constexpr double kFinishedSum = 0.1, kSumSetAside = 0.012;
 // The second kernel, which adds the parts: its launch, and each of the sums that the GPU reads.
@@ -58,7 +57,7 @@ double estimate_time(const WeightGradientArgs& args, const GradientPlan& plan,
                      int multiprocessors) {
   const TileShape tile = kGradientTiles[plan.tile];
   const double multiplying = plan.steps / kSliceLines * tile.slice_cycles();
-  const double loading = plan.ring.stage_bytes * cost::kLoadedByte;
+  const double loading = plan.ring.stage_bytes * kLoadedByteCycles;
   const int signal_lines =
       plan.ring.stage_bytes / kLineBytes - ceil_div(tile.columns, kBox) * plan.steps;
   const double activating = activating_cycles(args.input_activation, kGradientActivators);

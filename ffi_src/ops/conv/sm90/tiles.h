@@ -11,6 +11,8 @@ namespace jaxkern::sm90 {
 
 inline constexpr int kConsumers = 2, kThreads = kWarpgroup * (1 + kConsumers);
 
+inline constexpr double kLoadedByteCycles = 1.0 / 44;  // from the L2 cache, measured on an H100
+
 // Each consumer sums `boxes` of 64 rows, by all the columns.
 struct TileShape {
   int boxes, columns;

@@ -43,7 +43,7 @@ constexpr double kTileStart = 624;
 constexpr double kThinShare = 0.5;
 
 // Ping-pong tiles draw the most power, since they never pause and load the most for each product.
-// The chip slows down by up to these shares as a launch of them goes on, unless they pause to save z.
+// The chip slows down by up to these shares as a launch of them goes on.
 constexpr double kThrottled = 0.11, kThrottledCluster = 0.04, kHeating = 140e3;
 
 // Of a launch.
@@ -53,6 +53,12 @@ constexpr double kCopies = 570, kCopiedElement = 2.4e-3;
 constexpr double kCachedBytes = 40e6, kByte = 1 / 3000.0;  // an H100's L2 cache and memory
 constexpr double kSecondLaunch = 3000;                     // between two, and for the model's error
 }  // namespace cost
+
+// They pause while they save z. A gated unit stores half as much, which leaves room for any
+// activation but the costliest.
+bool throttles(const Epilogue& out) {
+  return !out.z[0].data && (!out.gated() || out.nonlinearity.activation == Activation::kGeluErf);
+}
 
 // Nearly the larger of two times that overlap, but more where they are close.
 double overlapped(double first, double second) {
@@ -133,7 +139,7 @@ double total_time(const MatmulArgs& args, Plan plan, int multiprocessors) {
   const double results = out.m * (out.n * (1.0 + out.residual_count) + (out.z[0].data ? width : 0));
   const double bytes = sizeof(T) * (operands + results);
   if (bytes > cost::kCachedBytes) time = overlapped(time, bytes * cost::kByte);
-  if (Tile::kPingPong && !out.z[0].data) {
+  if (Tile::kPingPong && throttles(out)) {
     const double most = plan.cluster > 1 ? cost::kThrottledCluster : cost::kThrottled;
     time *= 1 + most * std::min(1.0, time / cost::kHeating);
   }

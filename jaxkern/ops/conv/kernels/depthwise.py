@@ -29,8 +29,12 @@ ROWS_AFTER_TAPS = 3  # of sums: the bias's, alpha's and beta's
 # The backward pass needs a set of sums for each block. A block has a slice of a line's bytes.
 MAX_BLOCKS, SLICE_BYTES = 3200, 128
 
-# A block takes one phase of one clip. With less than this of its first tile, XLA is faster.
-MIN_TILE_BYTES = 2048
+# A tile has a slice of the channels, in so many rows of one phase of one clip. The costs are in the
+# time that the formula's forward pass takes for a 16-bit multiply-add, measured on an H200.
+TILE_ROWS, TILE_COST, ROW_COST, LAUNCH_COST = 256, 5600, 110, 2 * 10**6
+UNALIGNED_FACTOR = 5  # where it moves single elements
+GRADIENT_FACTOR = 2  # by which the backward kernel's lead is greater, at least
+MEMORY_TAPS = 3  # with fewer, memory bounds the formula
 
 
 def takes(w: Window, x_steps: Any, y_steps: Any, channels: int) -> bool:
@@ -44,11 +48,24 @@ def takes(w: Window, x_steps: Any, y_steps: Any, channels: int) -> bool:
     )
 
 
-def pays(window: Window, x: ShapedArray, length: Any) -> bool:
+def pays(window: Window, x: ShapedArray, length: Any, *, is_backward: bool) -> bool:
+    """XLA's shifted slices are faster where most of each tile would be empty."""
     if not all(isinstance(size, int) for size in (*x.shape, length)):
         return True
-    rows = min(max(x.shape[-2], length) // window.dilation, SLICE_BYTES)
-    return x.size != 0 and rows * min(x.shape[-1] * x.dtype.itemsize, SLICE_BYTES) >= MIN_TILE_BYTES
+    steps, taps = min(x.shape[-2], length), max(window.taps, MEMORY_TAPS)
+    rows = min(steps / window.dilation, TILE_ROWS / window.period)
+    line_bytes = x.shape[-1] * x.dtype.itemsize
+    row_cost = ROW_COST * (UNALIGNED_FACTOR if line_bytes % 16 else 1)
+    lead = (
+        taps
+        * rows
+        * min(line_bytes, SLICE_BYTES)
+        / 2
+        / (TILE_COST + row_cost * rows * window.period)
+    )
+    if is_backward:
+        return x.size > 0 and GRADIENT_FACTOR * lead >= 1
+    return lead >= 1 and x.size * taps >= LAUNCH_COST
 
 
 def call(operands: Operands, layer: Layer, shards: int = 1) -> Array:
