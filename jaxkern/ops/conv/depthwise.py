@@ -103,9 +103,9 @@ class _Forward(_DepthwisePrimitive):
             depthwise.FORWARD.name, formula=flat_formula, results=_like_y, platforms=CUDA_ALONE
         )
 
-    def call(self, hardware: Hardware, /, *operands: Array, **params: Any) -> Sequence[Array]:
+    def call(self, hardware: Hardware, /, *operands: Array, shards: int = 1, **params: Any) -> Any:
         named = with_fewer_residuals(params["tree"].unflatten(operands), depthwise.MAX_RESIDUALS)
-        return [depthwise.call(named, params["layer"], params.get("shards", 1))]
+        return [depthwise.call(named, params["layer"], shards)]
 
 
 class _Tangent(_DepthwisePrimitive):
@@ -126,8 +126,8 @@ class _Tangent(_DepthwisePrimitive):
         numbered = enumerate(compress(range(len(live)), live), len(live))
         return Weights([*primals, *(position for position, index in numbered if index in primals)])
 
-    def call(self, hardware: Hardware, /, *operands: Array, **params: Any) -> Sequence[Array]:
-        layer, shards = params["layer"], params.get("shards", 1)
+    def call(self, hardware: Hardware, /, *operands: Array, shards: int = 1, **params: Any) -> Any:
+        layer = params["layer"]
         bare = Layer(layer.window, layer.length, layer.precision, layer.groups)
 
         def sums(x: Array, kernel: Array, segment_ids: Array | None) -> Array:
@@ -153,7 +153,7 @@ class _Cotangent(_DepthwisePrimitive):
         live = params["live"]
         return Weights(super().weights(**params).operands, range(live[0], sum(live)))
 
-    def call(self, hardware: Hardware, /, *operands: Array, **params: Any) -> Sequence[Array]:
+    def call(self, hardware: Hardware, /, *operands: Array, shards: int = 1, **params: Any) -> Any:
         *primals, g = operands
 
         def cotangent_type(index: int, primal: Array) -> Any:
@@ -162,9 +162,7 @@ class _Cotangent(_DepthwisePrimitive):
 
         named = params["tree"].unflatten
         wanted = named(map(cotangent_type, range(len(primals)), primals))
-        return depthwise.call_cotangent(
-            named(primals), g, params["layer"], wanted, params.get("shards", 1)
-        )
+        return depthwise.call_cotangent(named(primals), g, params["layer"], wanted, shards)
 
 
 def apply_depthwise(operands: Operands, layer: Layer, implementation: Implementation) -> Array:

@@ -146,7 +146,7 @@ def _sums(layer: Layer, x: Array, kernel: Array, segment_ids: Array | None, on_c
 def _group_by_group(layer: Layer, x: Array, kernel: Array, on_cpu: bool) -> Array:
     dense = replace(layer, groups=1)
     shape = x.shape[0], layer.length, kernel.shape[2] // layer.groups
-    parts = zip(*(jnp.split(array, layer.groups, 2) for array in (x, kernel)), strict=True)
+    parts = zip(jnp.split(x, layer.groups, 2), jnp.split(kernel, layer.groups, 2), strict=True)
     return jnp.concatenate([resize(_sums(dense, *part, None, on_cpu), shape) for part in parts], 2)
 
 

@@ -20,6 +20,7 @@ from jaxkern.ops.conv.apply import convolve
 from jaxkern.ops.conv.folding import pad_axis
 from jaxkern.ops.conv.guarded import lax_convolution
 from jaxkern.ops.conv.layer import Operands
+from jaxkern.ops.conv.shifts import shifted
 from jaxkern.ops.conv.window import Window
 
 
@@ -66,61 +67,61 @@ def conv_general_dilated(
 
     (result,) = jax.make_jaxpr(plain)(x, kernel).out_avals  # lax checks the arguments
     widens = x.dtype in HALF_FLOATS and result.dtype == jnp.float32
-    time = _find_time(
-        kernel, numbers := lax.conv_dimension_numbers(x.shape, kernel.shape, dimension_numbers)
-    )
+    numbers = lax.conv_dimension_numbers(x.shape, kernel.shape, dimension_numbers)
+    taps = [kernel.shape[axis] for axis in numbers.rhs_spec[2:]]
+    time = _find_time(taps)
     if time is None or batch_group_count != 1 or not (result.dtype == x.dtype or widens):
         kind = "convolutions that are not 1-D, have batch groups, or change the dtype like this"
         formula_for(kind, implementation)
         return plain(x, kernel)
 
-    def time_last(axes: Sequence[int]) -> list[int]:
-        """The other spatial axes come after the first, so they are a part of the batch."""
-        first, second, *spatial = axes
-        return [first, *spatial[:time], *spatial[time + 1 :], spatial[time], second]
-
-    x_axes, kernel_axes, y_axes = map(time_last, numbers)
-    strides, upsamplings, dilations = (
-        [1] * (x.ndim - 2) if each is None else list(map(int, each))
-        for each in (window_strides, lhs_dilation, rhs_dilation)
-    )
-    if isinstance(padding, str):
-        sizes, taps = (
-            [a.shape[n] for n in axes[2:]] for a, axes in zip((x, kernel), numbers[:2], strict=True)
-        )
-        spans = [(n - 1) * d + 1 for n, d in zip(taps, dilations, strict=True)]
-        padding = lax.padtype_to_pads(sizes, spans, strides, padding)
-    edges: Any = [
-        [n if jax.export.is_symbolic_dim(n) else int(n) for n in pair] for pair in padding
-    ]
-    for index, axis in enumerate(numbers.lhs_spec[2:]):
+    windows = _windows(x, numbers, taps, window_strides, padding, lhs_dilation, rhs_dilation)
+    x_axes, kernel_axes, y_axes = (_time_last(axes, time) for axes in numbers)
+    for index, window in enumerate(windows):
         if index != time:
-            x = _resample(x, axis, edges[index], upsamplings[index], strides[index])
-
+            length = result.shape[numbers.out_spec[2 + index]]
+            x = _resample(x, numbers.lhs_spec[2 + index], window, length)
     x = x.transpose(x_axes).astype(result.dtype)
     kernel = kernel.transpose(kernel_axes).astype(result.dtype)
     kernel = jnp.moveaxis(kernel.squeeze(range(1, kernel.ndim - 2)), 0, -1)
-    window = Window(
-        kernel.shape[0], strides[time], upsamplings[time], dilations[time], edges[time][0]
-    )
     y = convolve(
-        Operands(x, kernel), window, result.shape[y_axes[-2]], groups=int(feature_group_count),
-        precision=precision, implementation=implementation,
+        Operands(x, kernel), windows[time], result.shape[y_axes[-2]],
+        groups=int(feature_group_count), precision=precision, implementation=implementation,
     )  # fmt: skip
     y = broadcast_to(y.transpose(np.argsort(y_axes)), result)
     return weak_like(y, lhs, rhs) if result.weak_type else y
 
 
-def _find_time(kernel: Array, numbers: Any) -> int | None:
+def _find_time(taps: Sequence[Any]) -> int | None:
     """Which spatial axis the taps lie along, if that is only one."""
-    taps = [kernel.shape[axis] for axis in numbers.rhs_spec[2:]]
     axes = [index for index, size in enumerate(taps) if size != 1 or len(taps) == 1]
     return axes[0] if len(axes) == 1 else None
 
 
-def _resample(x: Array, axis: int, edges: Sequence[Any], upsampling: int, stride: int) -> Array:
+def _time_last(axes: Sequence[int], time: int) -> list[int]:
+    """From lax's order of an array's axes to ours. The other spatial axes join the batch."""
+    first, second, *spatial = axes
+    return [first, *spatial[:time], *spatial[time + 1 :], spatial[time], second]
+
+
+def _windows(
+    x: Array, numbers: Any, taps: Sequence[Any], strides: Any, padding: Any, *dilations: Any
+) -> list[Window]:
+    """One for each spatial axis, from lax's arguments."""
+    strides, upsamplings, spacings = (
+        [1] * len(taps) if each is None else list(map(int, each)) for each in (strides, *dilations)
+    )
+    if isinstance(padding, str):
+        sizes = [x.shape[axis] for axis in numbers.lhs_spec[2:]]
+        spans = [(n - 1) * spacing + 1 for n, spacing in zip(taps, spacings, strict=True)]
+        padding = lax.padtype_to_pads(sizes, spans, strides, padding)
+    befores: list[Any] = [n if jax.export.is_symbolic_dim(n) else int(n) for n, _ in padding]
+    return list(map(Window, taps, strides, upsamplings, spacings, befores))
+
+
+def _resample(x: Array, axis: int, w: Window, length: Any) -> Array:
     """All that a convolution does along an axis with one tap."""
-    if edges == [0, 0] and upsampling == stride == 1:
+    if w.before == 0 and w.period == 1 and length == x.shape[axis]:
         return x
-    padded = pad_axis(gathered(x, axis), axis, edges[0], edges[1], upsampling - 1)
-    return lax.slice_in_dim(padded, 0, padded.shape[axis], stride, axis)
+    spread = pad_axis(gathered(x, axis), axis, 0, 0, w.upsampling - 1)
+    return shifted(spread, -w.before, length, w.stride, axis)

@@ -8,18 +8,21 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.core import max_dim
 
 from jaxkern._core.dtypes import arithmetic_dtype
 from jaxkern.ops.conv.folding import count_lines, pad_axis
 from jaxkern.ops.conv.layer import Layer
 
-MAX_TAPS = 64  # more would compile slowly
+MAX_TERMS = 64  # taps, or phases of the result. More would compile slowly
 
 
 def is_short_depthwise(layer: Layer, kernel: Array) -> bool:
     taps, inputs, _ = kernel.shape
-    is_static = isinstance(taps, int) and isinstance(layer.window.before, int)
-    return layer.groups > 1 and inputs == 1 and is_static and taps <= MAX_TAPS
+    window = layer.window
+    is_static = isinstance(taps, int) and isinstance(window.before, int)
+    is_short = is_static and max(taps, window.upsampling) <= MAX_TERMS
+    return layer.groups > 1 and inputs == 1 and is_short
 
 
 def sum_over_taps(layer: Layer, x: Array, kernel: Array, segment_ids: Array | None) -> Array:
@@ -33,9 +36,9 @@ def sum_over_taps(layer: Layer, x: Array, kernel: Array, segment_ids: Array | No
     runs = None if segment_ids is None else number_runs(segment_ids)[..., None]
 
     def term(tap: int, first: int) -> Array:
-        steps = _shifted(x, first, lines, w.stride)
+        steps = shifted(x, first, lines, w.stride)
         if runs is not None:
-            steps = jnp.where(_shifted(runs, first, lines, 1) == runs, steps, 0)
+            steps = jnp.where(shifted(runs, first, lines) == runs, steps, 0)
         if is_elementwise:
             return jnp.repeat(steps, kernel.shape[2] // x.shape[2], 2) * kernel[tap, None]
         return _product(layer, steps, kernel[tap], wide)
@@ -56,11 +59,11 @@ def number_runs(segment_ids: Array) -> Array:
     return jnp.cumsum(segment_ids != jnp.roll(segment_ids, 1, -1), -1, jnp.int32)
 
 
-def _shifted(x: Array, first: int, count: Any, stride: int) -> Array:
-    """So many steps from `first` on, with zeros outside the clip."""
-    span = (count - 1) * stride + 1
-    steps = pad_axis(x, 1, -first, first + span - x.shape[1])
-    return lax.slice_in_dim(steps, 0, span, stride, 1)
+def shifted(x: Array, first: Any, count: Any, stride: int = 1, axis: int = 1) -> Array:
+    """So many steps from `first` on, with zeros outside x."""
+    span = max_dim((count - 1) * stride + 1, 0)
+    steps = pad_axis(x, axis, -first, first + span - x.shape[axis])
+    return lax.slice_in_dim(steps, 0, span, stride, axis)
 
 
 def _product(layer: Layer, x: Array, weights: Array, dtype: Any) -> Array:

@@ -40,6 +40,7 @@ up = partial(depthwise, transposed=True)
 @cases(
     linear(2, 301, 72, 4, padding="CAUSAL"),
     linear(3, 1, 2, 7),
+    linear(2, 3, 8, 3, dilation=9),
     linear(1, 150, 5, 64, residual=True),
     linear(2, 211, 8, 5, dilation=9, padding=(-2, 41)),
     linear(2, 203, 16, 12, stride=2, padding=5),
@@ -71,6 +72,7 @@ def test_the_whole_fused_layer(rng, case, dtype):
     up(2, 11, 8, 4, multiplier=2, stride=2, padding=1),
     depthwise(2, 30, 8, 3, before="anti-aliased snake"),
     depthwise(1, 100, 8, 65),
+    up(1, 3, 2, 2, stride=300, padding=0),
 )
 def test_a_multiplier_and_what_the_kernel_leaves_to_others(rng, case, implementation):
     case.check(rng, "float16", implementation)

@@ -34,7 +34,10 @@ void deepen_rings(ForwardPlan& plan) {
 
 // In a multiprocessor's cycles, measured on an H100.
 namespace cost {
-constexpr double kStoredBox = 350;
+constexpr double kTileStart = 400, kStoredBox = 350;
+// Where the ring is too shallow to load a residual during the products.
+constexpr int kShallowStages = 3;
+constexpr double kLateResidual = 1000;
 constexpr double kSnakeLine = 45;  // for one activator
 }  // namespace cost
 
@@ -61,7 +64,10 @@ double estimate_time(const ConvArgs& args, const ForwardPlan& plan, int multipro
                                                : activating_cycles(args.in.activation, activators);
   const double loop =
       with_activators(std::max(multiplying, loading), signal_lines * count_chunks(args), each_line);
-  return waves * (loop + epilogue);
+  if (args.out.is_linear() && plan.signal.stages <= cost::kShallowStages) {
+    epilogue += args.out.residual_count * cost::kLateResidual;
+  }
+  return waves * (cost::kTileStart + loop + epilogue);
 }
 
 }  // namespace

@@ -81,6 +81,8 @@ GradientPlan choose_gradient_plan(const WeightGradientArgs& args, int passes, in
   for (int index = 0; index < int(kGradientTiles.size()); ++index) {
     const TileShape tile = kGradientTiles[index];
     if (!tile.fits_groups(args)) continue;
+    // Tiles that start within a box are slower than the model says, unless they fit exactly.
+    if (tile.columns % kBox && tile.columns < args.outputs && args.outputs % tile.columns) continue;
     // Long chunks have less halo, and short ones less padding at the end of a short clip.
     GradientPlan plan = lay_out(args, index, 2 * kBox, passes);
     const GradientPlan shorter = lay_out(args, index, kBox, passes);

@@ -13,6 +13,7 @@ namespace jaxkern::sm90 {
 namespace {
 
 constexpr int kMaxSplits = 32;
+constexpr int kMostThinWaves = 16;  // with more, thin tiles cost more than the wave that they save
 
 // What the start of an operand's lines does to the time of loading one of its boxes.
 struct BoxLoad {
@@ -43,7 +44,8 @@ constexpr double kTileStart = 624;
 constexpr double kThinShare = 0.5;
 
 // Ping-pong tiles draw the most power, since they never pause and load the most for each product.
-// The chip slows down by up to these shares as a launch of them goes on.
+// The chip slows down by up to these shares as a launch of them goes on, unless they pause to save
+// z.
 constexpr double kThrottled = 0.11, kThrottledCluster = 0.04, kHeating = 140e3;
 
 // Of a launch.
@@ -53,12 +55,6 @@ constexpr double kCopies = 570, kCopiedElement = 2.4e-3;
 constexpr double kCachedBytes = 40e6, kByte = 1 / 3000.0;  // an H100's L2 cache and memory
 constexpr double kSecondLaunch = 3000;                     // between two, and for the model's error
 }  // namespace cost
-
-// They pause while they save z. A gated unit stores half as much, which leaves room for any
-// activation but the costliest.
-bool throttles(const Epilogue& out) {
-  return !out.z[0].data && (!out.gated() || out.nonlinearity.activation == Activation::kGeluErf);
-}
 
 // Nearly the larger of two times that overlap, but more where they are close.
 double overlapped(double first, double second) {
@@ -139,7 +135,7 @@ double total_time(const MatmulArgs& args, Plan plan, int multiprocessors) {
   const double results = out.m * (out.n * (1.0 + out.residual_count) + (out.z[0].data ? width : 0));
   const double bytes = sizeof(T) * (operands + results);
   if (bytes > cost::kCachedBytes) time = overlapped(time, bytes * cost::kByte);
-  if (Tile::kPingPong && throttles(out)) {
+  if (Tile::kPingPong && !out.z[0].data) {
     const double most = plan.cluster > 1 ? cost::kThrottledCluster : cost::kThrottled;
     time *= 1 + most * std::min(1.0, time / cost::kHeating);
   }
@@ -181,12 +177,18 @@ void for_each_plan(const MatmulArgs& args, const CopiedProduct& copied, int mult
     };
     const int64_t edge = out.n > Tile::kColumns ? out.n % Tile::kColumns : 0;
     const bool has_thin_edge = Tile::kMayBeThin && !out.gated() && 0 < edge && edge <= kBox;
-    const int largest_cluster = tiled_shape<Tile>(out).rows > Tile::kRows ? 2 : 1;
-    for (int cluster = 1; cluster <= largest_cluster; ++cluster) {
-      for (int splits = 1; splits <= (Tile::kIsDeferred ? 1 : most_splits); ++splits) {
+    // A cluster's blocks wait for each other, which loses where memory sets the pace: while they
+    // save z, and in the long, split sum of a weight's gradient.
+    const bool may_cluster =
+        tiled_shape<Tile>(out).rows > Tile::kRows && !(Tile::kPingPong && out.z[0].data);
+    for (int cluster = 1; cluster <= 1 + may_cluster; ++cluster) {
+      const bool may_split = !Tile::kIsDeferred && !(cluster > 1 && args.a_transposed);
+      for (int splits = 1; splits <= (may_split ? most_splits : 1); ++splits) {
         consider({tile, splits, cluster, false});
       }
-      if (has_thin_edge) consider({tile, 1, cluster, true});
+      const Plan thin{tile, 1, cluster, true};
+      if (has_thin_edge && count_waves<Tile>(out, thin, multiprocessors).count <= kMostThinWaves)
+        consider(thin);
     }
   });
 }

@@ -56,13 +56,8 @@ def pays(window: Window, x: ShapedArray, length: Any, *, is_backward: bool) -> b
     rows = min(steps / window.dilation, TILE_ROWS / window.period)
     line_bytes = x.shape[-1] * x.dtype.itemsize
     row_cost = ROW_COST * (UNALIGNED_FACTOR if line_bytes % 16 else 1)
-    lead = (
-        taps
-        * rows
-        * min(line_bytes, SLICE_BYTES)
-        / 2
-        / (TILE_COST + row_cost * rows * window.period)
-    )
+    formula_cost = taps * rows * min(line_bytes, SLICE_BYTES) / 2
+    lead = formula_cost / (TILE_COST + row_cost * rows * window.period)
     if is_backward:
         return x.size > 0 and GRADIENT_FACTOR * lead >= 1
     return lead >= 1 and x.size * taps >= LAUNCH_COST
