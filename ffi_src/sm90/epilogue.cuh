@@ -178,7 +178,10 @@ class TileEpilogue {
 
   // Before the main loop, which hides the latency of the bias. This consumer's first row of boxes
   // is the tile's number `box_row`. The tile lies in that `part` of the results' rows.
-  __device__ __forceinline__ void begin(Position tile, int box_row, int part = 0) {
+  // `in_bias(column)` is where the bias has that column.
+  template <class InBias = std::identity>
+  __device__ __forceinline__ void begin(Position tile, int box_row, int part = 0,
+                                        InBias in_bias = {}) {
     tile_ = tile;
     tile_.entry += tile.split * out_.batch;
     // Only the residual's copies gain from a row that is known to be the same across the warp.
@@ -190,7 +193,7 @@ class TileEpilogue {
               side = out_.gated() && column >= kColumns / 2;
     const int first = tile.column + column - side * kColumns / 2;
     if (has_bias() && column < kColumns && first < out_.n) {
-      bias_.request(out_, side, tile.entry, first);
+      bias_.request(out_, side, tile.entry, in_bias(first));
     }
   }
 

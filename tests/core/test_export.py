@@ -13,7 +13,7 @@ import jaxkern
 import naive
 from jaxkern._core.library import BINARIES
 from jaxkern.models import bigvgan
-from op_table import BATCH, BIAS, ROWS, Operand, convolution, depthwise
+from op_table import BATCH, BIAS, ROWS, Operand, convolution, depthwise, taking
 from subject import batch_mesh, every_pass, mesh_devices, shard, stored_arrays, value_and_gradients
 from support import PLATFORM, ROOT, TINY, assert_close, needs_cuda_build, normal, run_function
 
@@ -108,10 +108,12 @@ def in_blocks(x, kernel, **options):
 # For attributes that the table's rows lack.
 RAGGED = [Operand((2, 7, 1)), Operand((2, 1, 2), shared=True), Operand((2,), high=8)]
 WIDE = [Operand((1, 5, 69)), Operand((2, 69, 88), shared=True)]
+FOLDED = [Operand((1, 5, 2)), Operand((2, 2, 4), shared=True), Operand((4,), shared=True)]
 STORED_ROWS = [
     *ROWS,
     replace(convolution("conv1d_spare", in_float16, WIDE), tolerance=4e-3),
     convolution("conv1d_ragged", ragged, RAGGED),
+    convolution("conv1d_folded", taking("bias", op=jaxkern.conv1d), FOLDED),
     convolution("conv1d_in_blocks", in_blocks, [Operand((1, 7, 2)), RAGGED[1]]),
     depthwise(
         "conv1d_whole_depthwise", whole_depthwise, [Operand((2, 7, 2)), RAGGED[1], BIAS, RAGGED[2]]

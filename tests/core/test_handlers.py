@@ -177,7 +177,15 @@ def test_a_buffer_of_another_shape(call, reshape):
 def test_an_attribute_that_is_missing_or_of_another_type(call):
     later = {"residual", "limit", "value_offset"}  # which stored exports lack
     later |= (
-        {"has_lengths", "has_input_lengths", "input_activation", "addends", "scale", "groups"}
+        {
+            "has_lengths",
+            "has_input_lengths",
+            "input_activation",
+            "addends",
+            "scale",
+            "groups",
+            "bias_period",
+        }
         if "conv1d" in call.kernel
         else set()
     )

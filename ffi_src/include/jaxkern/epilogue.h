@@ -24,6 +24,8 @@ struct Epilogue {
   Matrix residuals[kMostResiduals];  // like y, and null after that count
   float scale = 1;
   const int32_t* lengths;  // null, or the rows of each entry after which y is zeros
+  // Zero, or a multiple of 4: the columns after which the bias repeats, as a folded layer's does.
+  int bias_period = 0;
 
   JAXKERN_INLINE bool gated() const { return nonlinearity.gated; }
   JAXKERN_INLINE int sides() const { return nonlinearity.sides(); }
@@ -79,7 +81,7 @@ struct Epilogue {
 
 // The fragment of four adjacent columns, which go straight from registers to memory. Those past the
 // end of the row are dropped. Without kCombinesAll it saves registers, by taking at most one
-// residual and neither a scale nor lengths.
+// residual, and no scale, lengths or bias period.
 template <class T, bool kCombinesAll = false>
 class FourColumns {
  public:
@@ -113,7 +115,7 @@ class FourColumns {
   JAXKERN_INLINE void combine(float (&values)[4]) const {
     JAXKERN_UNROLL
     for (int r = 0; r < (kCombinesAll ? Epilogue::kMostResiduals : 1); ++r) {
-      add(values, epilogue_.residuals[r], row_, epilogue_.float_result);
+      add(values, epilogue_.residuals[r], row_, column_, epilogue_.float_result);
     }
     if (!kCombinesAll || !epilogue_.rescales()) return;
     const bool is_kept = row_ < epilogue_.length_of(entry_);
@@ -132,11 +134,13 @@ class FourColumns {
         count_(clamp(epilogue.n - column, 0, 4)) {}
 
   JAXKERN_INLINE Floats biased(int side, Floats sums) const {
-    add(sums.element, epilogue_.bias[side], 0, epilogue_.float_bias);
+    const int period = kCombinesAll ? epilogue_.bias_period : 0;
+    add(sums.element, epilogue_.bias[side], 0, period ? column_ % period : column_,
+        epilogue_.float_bias);
     return sums;
   }
 
-  JAXKERN_INLINE void add(float (&values)[4], const Matrix& matrix, int64_t row,
+  JAXKERN_INLINE void add(float (&values)[4], const Matrix& matrix, int64_t row, int64_t column,
                           bool is_float) const {
     if (!matrix.data) return;
     const auto add_from = [&](const auto* from) {
@@ -145,8 +149,8 @@ class FourColumns {
         if (i < count_) values[i] += float(from[i]);
       }
     };
-    is_float ? add_from(matrix.at<float>(entry_, row, column_))
-             : add_from(matrix.at<T>(entry_, row, column_));
+    is_float ? add_from(matrix.at<float>(entry_, row, column))
+             : add_from(matrix.at<T>(entry_, row, column));
   }
 
   JAXKERN_INLINE void write(const Matrix& matrix, const float (&values)[4]) const {

@@ -24,7 +24,7 @@ void bind_conv1d(Call& call) {
   const bool transposed = call.attribute<bool>("transposed");
   const auto spare = call.attribute<int64_t>("spare", 0);
   require(0 <= spare && spare <= INT32_MAX, "spare is ", spare);
-  const Epilogue out = take_epilogue(call, c, y);
+  const Epilogue out = take_epilogue(call, c, y, call.attribute<int64_t>("bias_period", 0));
   const ConvArgs args{c,
                       transposed
                           ? to_matrix(weights, c.window.taps, c.outputs, c.group_inputs() + spare)

@@ -55,8 +55,12 @@ inline const int32_t* take_lengths(Call& call, const Convolution& c) {
 
 // Operands: the bias if `bias`, the residual if `residual`, `addends` more of those, then the
 // lengths if `has_lengths`. Results after y: z if `save`.
-inline Epilogue take_epilogue(Call& call, const Convolution& c, const Array& y) {
+inline Epilogue take_epilogue(Call& call, const Convolution& c, const Array& y,
+                              int64_t bias_period = 0) {
+  require(0 <= bias_period && bias_period <= c.outputs && bias_period % 4 == 0, "bias_period is ",
+          bias_period);
   Epilogue out{};
+  out.bias_period = bias_period;
   out.batch = c.batch, out.m = c.y_steps, out.n = c.outputs;
   out.nonlinearity = take_nonlinearity(call, /*gated=*/false, /*may_be_none=*/true);
   out.float_result = c.dtype == DType::kFloat32;
@@ -66,7 +70,7 @@ inline Epilogue take_epilogue(Call& call, const Convolution& c, const Array& y) 
   };
   out.y = like_y(y);
   if (call.attribute<bool>("bias")) {
-    const Array bias = call.operand("bias").shaped({out.n});
+    const Array bias = call.operand("bias").shaped({bias_period ? bias_period : out.n});
     out.float_bias = bias.dtype == DType::kFloat32;
     out.bias[0] = {(out.float_bias ? bias : bias.of(c.dtype)).data, out.n, 0};
   }

@@ -37,7 +37,7 @@ struct Parameters {
   Divisor<uint32_t> phase_columns;  // those that the schedule gives to each phase of y
   ForwardPlan plan;
   int inputs;  // of a group of channels
-  Divisor<uint32_t> group_outputs;
+  Divisor<uint32_t> group_outputs, bias_period;
   bool transposed;
   Epilogue out;  // its rows are lines of y, with a part for each phase
   Prologue in;
@@ -334,7 +334,8 @@ __global__ void __launch_bounds__(kBlockThreads<Tile, kForm>, 1)
                  header->biases[consumer], consumer, &header->residual[warp - kWarpgroupWarps]);
     for (int index = blockIdx.x; index < p.schedule.count(); index += gridDim.x) {
       const Work work(p, index);
-      epilogue.begin(work.tile, consumer * Tile::kBoxes, plan.taps.y_phase(work.turn));
+      epilogue.begin(work.tile, consumer * Tile::kBoxes, plan.taps.y_phase(work.turn),
+                     [&](int column) { return int(p.bias_period.divide(column).remainder); });
       float sums[Tile::kBoxes][Tile::kColumns / 2] = {};
       if (!Element<T>::kMayBeMnMajor || p.transposed) {
         multiply_tile<T, Major::K>(p, sums, consumer, work.turn, signal, weights, *header);
@@ -379,6 +380,7 @@ Parameters make_parameters(const ConvArgs& args, const ForwardPlan& plan) {
           plan,
           int(args.group_inputs()),
           Divisor<uint32_t>(args.group_outputs()),
+          Divisor<uint32_t>(out.bias_period ? out.bias_period : args.outputs),
           args.transposed,
           out,
           args.in,

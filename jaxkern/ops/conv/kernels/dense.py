@@ -33,6 +33,7 @@ from jaxkern.ops.conv.window import Window
 
 TARGET, SNAKE_TARGET = Target("conv1d").full_name(), Target("snake_conv1d").full_name()
 MAX_RESIDUALS = 3  # that it adds, or one after an activation
+BIAS_UNIT = 4  # it repeats a folded layer's bias by itself, if that has a multiple of this
 SLICE_BYTES = SECTOR_BYTES = 32
 
 # In cycles of one multiprocessor: for each tap of a box of 64 lines; then for each line.
@@ -138,7 +139,10 @@ def call_in_layout(
         return pad_to(layout.arrange_y(signal), 1, lines).reshape(y_shape)
 
     arranged = [x, weights]
-    if operands.bias is not None:
+    if operands.bias is not None and layout.y_steps > 1 and shape[-1] % BIAS_UNIT == 0:
+        arranged.append(operands.bias)
+        attributes["bias_period"] = shape[-1]
+    elif operands.bias is not None:
         arranged.append(pad_to(jnp.tile(operands.bias, layout.y_steps), 0, layout.outputs))
     arranged += map(like_y, operands.residuals)
     if len(operands.residuals) > 1 or layer.scale != 1:
