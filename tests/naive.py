@@ -25,10 +25,11 @@ IN_USE = jax.make_user_context(False)
 
 @cache
 def load():
-    """Each `naive.cc`, with the binding of its family."""
+    """Each `naive.cc`, with the binding of its family and any planner for every GPU."""
     launchers = sorted(ROOT.glob("tests/ops/*/naive.cc"))
-    bindings = [native.SOURCE / "ops" / path.parent.name / "binding.cc" for path in launchers]
-    path = native.built("jaxkern", [*filter(Path.exists, bindings), *launchers])
+    families = [native.SOURCE / "ops" / path.parent.name for path in launchers]
+    sources = [family / name for family in families for name in ("binding.cc", "plan.cc")]
+    path = native.built("jaxkern", [*filter(Path.exists, sources), *launchers])
     naive = binary.load("jaxkern", path, "cpu")
     assert naive.kernels, naive.status
     return replace(REAL, targets=REAL.targets | naive.targets, has_sm90=True)

@@ -78,6 +78,17 @@ def test_a_multiplier_and_what_the_kernel_leaves_to_others(rng, case, implementa
     case.check(rng, "float16", implementation)
 
 
+@pytest.mark.parametrize("stride", [1, 5, 63, 256])
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.halved
+def test_the_largest_windows_fit_99_kb_of_shared_memory(rng, stride, transposed):
+    """The naive launchers check that."""
+    options = {"before": None, "activation": "silu", "stride": stride, "padding": 0}
+    depthwise(1, 3 if transposed else 600, 8, 64, transposed=transposed, **options).check(
+        rng, "float16"
+    )
+
+
 @pytest.mark.parametrize("name", [*ACTIVATIONS, ("leaky_relu", -2.5)], ids=str)
 @pytest.mark.halved
 def test_every_activation(rng, name):

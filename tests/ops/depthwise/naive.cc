@@ -2,7 +2,7 @@
 #include <vector>
 
 #include "ops/conv/direct.h"
-#include "ops/depthwise/depthwise.h"
+#include "ops/depthwise/plan.h"
 
 namespace jaxkern {
 namespace {
@@ -87,9 +87,18 @@ void check_workspace(DepthwiseArgs args, int64_t sums) {
   args.workspace.take<float>(sums);
 }
 
+// Refuses a layer whose tiles, if its clips were long, would not fit the smallest GPUs.
+template <class Args>
+void check_shared_memory(Args args, depthwise::Plan (&plan)(const Args&, int)) {
+  args.batch = 1, args.x_steps = args.y_steps = 1 << 20;
+  const int bytes = plan(args, /*multiprocessors=*/1).shared_bytes;
+  require(bytes <= 99 << 10, "a tile takes ", bytes, " bytes");
+}
+
 }  // namespace
 
 void depthwise_conv1d(Executor, const DepthwiseArgs& args) {
+  if (args.inputs) check_shared_memory(args, depthwise::plan_forward);
   check_workspace(args, 0);
   dispatch_float(args.dtype, [&]<class T>() {
     for (int64_t entry = 0; entry < args.batch; ++entry) {
@@ -100,6 +109,7 @@ void depthwise_conv1d(Executor, const DepthwiseArgs& args) {
 
 void depthwise_conv1d_cotangent(Executor, const DepthwiseCotangentArgs& args) {
   const int64_t rows = args.window.taps + kRowsAfterTaps;
+  if (args.inputs) check_shared_memory(args, depthwise::plan_backward);
   check_workspace(args, args.has_sums() * rows * args.inputs);
   dispatch_float(args.dtype, [&]<class T>() {
     for (int64_t c = 0; c < args.inputs; ++c) {
