@@ -81,9 +81,17 @@ __device__ __forceinline__ void make_three_passes(const DepthwiseCotangentArgs& 
 
 enum class Form { kUsual, kSnake, kShort };
 
+// Before Hopper, shared memory holds at most two tall tiles, so a block may take more registers.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
+template <class AnyPlan, Form kForm>
+constexpr int kBlocks = 2;
+#else
+template <class AnyPlan, Form kForm>
+constexpr int kBlocks = backward_blocks(kIsPlain<AnyPlan>, kForm == Form::kSnake);
+#endif
+
 template <class T, Form kForm, class AnyPlan>
-__global__ void __launch_bounds__(kThreads,
-                                  backward_blocks(kIsPlain<AnyPlan>, kForm == Form::kSnake))
+__global__ void __launch_bounds__(kThreads, kBlocks<AnyPlan, kForm>)
     depthwise_cotangent_kernel(const __grid_constant__ DepthwiseCotangentArgs args,
                                const __grid_constant__ AnyPlan plan, float* parts) {
   const auto [split, slice] = plan.slices.divide(blockIdx.x);
