@@ -24,7 +24,6 @@ from jaxkern.ops.activations import Activation
 from jaxkern.ops.conv.folding import count_lines
 from jaxkern.ops.conv.kernels.anti_alias import PackedKernel
 from jaxkern.ops.conv.layer import swap_channels
-from jaxkern.ops.conv.shifts import number_runs
 from jaxkern.ops.conv.snake import Snake
 
 Padding = int | tuple[int, int]
@@ -125,7 +124,9 @@ def as_segment_ids(value: ArrayLike, x: Array) -> Array:
             f"segment_ids must have shape {x.shape[:-1]} for x {x.shape}, got {ids.shape}"
         )
     ids = gathered(ids, -1)
-    return number_runs(ids) if ids.dtype.itemsize > 4 else ids.astype(jnp.int32)
+    if ids.dtype.itemsize > 4:  # so number the runs instead
+        return jnp.cumsum(ids != jnp.roll(ids, 1, -1), -1, jnp.int32)
+    return ids.astype(jnp.int32)
 
 
 def as_pair(padding: Any) -> tuple[int, int]:

@@ -188,7 +188,8 @@ def _bilinear(sums: Any) -> Any:
 def _around_sums(sums: Any, *flat: Array, layer: Layer, tree: Any) -> list[Array]:
     operands, layer = after_prologue(tree.unflatten(flat), layer)
     z = sums(operands.x, operands.kernel, operands.segment_ids).astype(jnp.float32)
-    z = z if operands.bias is None else z + operands.bias
+    if operands.bias is not None:
+        z += jnp.broadcast_to(operands.bias.astype(z.dtype), z.shape)
     y = layer.scale * activate(z, layer.activation)
     return [masked(y.astype(operands.x.dtype), operands.y_lengths)]
 

@@ -4,6 +4,8 @@ For a depthwise layer XLA fuses these into one pass, which is many times as fast
 convolution. For packed sequences, each slice can leave out the steps of other segments.
 """
 
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import jax.numpy as jnp
@@ -33,12 +35,12 @@ def sum_over_taps(layer: Layer, x: Array, kernel: Array, segment_ids: Array | No
     lines = count_lines(layer.length, w.upsampling)
     if is_elementwise := kernel.shape[1] == 1:
         x, kernel = x.astype(wide), kernel.astype(wide)
-    runs = None if segment_ids is None else number_runs(segment_ids)[..., None]
+    is_joined = None if segment_ids is None else _joins(segment_ids[..., None])
 
     def term(tap: int, first: int) -> Array:
         steps = shifted(x, first, lines, w.stride)
-        if runs is not None:
-            steps = jnp.where(shifted(runs, first, lines) == runs, steps, 0)
+        if is_joined and first != 0:
+            steps = jnp.where(is_joined(first), steps, 0)
         if is_elementwise:
             return jnp.repeat(steps, kernel.shape[2] // x.shape[2], 2) * kernel[tap, None]
         return _product(layer, steps, kernel[tap], wide)
@@ -54,9 +56,24 @@ def sum_over_taps(layer: Layer, x: Array, kernel: Array, segment_ids: Array | No
     return lax.collapse(jnp.stack(list(map(phase, range(w.upsampling))), 2), 1, 3)
 
 
-def number_runs(segment_ids: Array) -> Array:
-    """Counts them up along time, since an id may come again for another sequence."""
-    return jnp.cumsum(segment_ids != jnp.roll(segment_ids, 1, -1), -1, jnp.int32)
+def _joins(ids: Array) -> Callable[[int], Array]:
+    """`f(n)` says of each step whether the one n later is in its segment.
+
+    An id may come again for another segment, so all those between must be equal too. A cumulative
+    sum would tell that as well, but under `compute_on` it aborts XLA.
+    """
+
+    @cache
+    def is_joined(n: int) -> Array:
+        steps = ids.shape[1]
+        if n < 0:
+            return shifted(is_joined(-n), n, steps)
+        if n == 1:
+            return ids == shifted(ids, 1, steps)
+        half = 1 << (n - 1).bit_length() - 1
+        return is_joined(half) & shifted(is_joined(n - half), half, steps)
+
+    return is_joined
 
 
 def shifted(x: Array, first: Any, count: Any, stride: int = 1, axis: int = 1) -> Array:

@@ -66,6 +66,13 @@ def test_each_row_gives_what_it_would_alone(rng, case, steps):
     case.check_lengths(rng, "float16", steps)
 
 
+@pytest.mark.parametrize("groups", [2, 8])
+def test_strict_promotion(rng, groups):
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        case = fused(2, 9, 8, 8, 3, groups=groups, before="snake", activation="silu", scale=2)
+        case.check(rng, "float16", **({"segment_ids": np.eye(2, 9, 4, int)} if groups == 8 else {}))
+
+
 def test_second_derivatives(rng):
     arrays = normal(rng, (2, 9, 128), "float16"), normal(rng, (3, 64, 128), "float16", 0.05)
 

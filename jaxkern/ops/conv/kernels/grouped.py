@@ -118,9 +118,9 @@ class Blocks:
         return self.arrange_y(pad_to(merged, 1, self.widths[0]))
 
     def _is_diagonal(self) -> Array:
-        """`[share, 1, outputs of all groups]`: whether the output's group has that place."""
+        """`[1, share, 1, outputs of all groups]`: whether the output's group has that place."""
         places = jnp.arange(self.groups * self.outputs) // self.outputs % self.share
-        return places == jnp.arange(self.share)[:, None, None]
+        return places[None, None, None] == jnp.arange(self.share)[None, :, None, None]
 
     def _spread(self, array: Array, each: int, width: int) -> Array:
         filled = pad_to(array, -1, self.count * self.share * each)
