@@ -61,11 +61,6 @@ def nonlinear(
         repeating = [index for index, primal in tangents if primal in call.may_repeat]
         return replace(call, may_repeat=[*call.may_repeat, *repeating])
 
-    def live_weights(live: Mask, start: int = 0) -> list[int]:
-        """The weights' positions among the live derivatives."""
-        numbered = enumerate(compress(range(len(live)), live), start)
-        return [position for position, index in numbered if index in weights]
-
     def define(target: Target | None, suffix: str, **rules: Any) -> SingleCallPrimitive:
         if target is None:
             return SingleCallPrimitive(name + suffix, version=None, **rules, **source)
@@ -87,17 +82,15 @@ def nonlinear(
             filter(is_inexact, results(*avals[: len(live)], **params))
         ),
         plan=tangent_plan,
-        weights=lambda live, **_: Weights([*weights, *live_weights(live, len(live))]),
+        weights=lambda live, **_: tangent_weights(weights, live),
     )
     cotangent = define(
         targets[2],
         "_cotangent",
         formula=partial(cotangent_formula, formula),
-        results=lambda *avals, live, **_: [
-            a.update(weak_type=False) for a in compress(avals, live)
-        ],
+        results=cotangent_types,
         plan=partial(derivative_plan, targets[2]),
-        weights=lambda live, **_: Weights(weights, live_weights(live)),
+        weights=lambda live, **_: cotangent_weights(weights, live),
     )
     ad.primitive_jvps[primal] = partial(_primal_jvp, primal, tangent)
     link_derivatives(tangent, cotangent)
@@ -122,6 +115,26 @@ def cotangent_formula(formula: Formula, /, *operands: Array, live: Mask, **param
     primals, cotangents = operands[: len(live)], operands[len(live) :]
     restricted = restrict(partial(_floats_of, formula, **params), primals, live)
     return jax.vjp(restricted, *compress(primals, live))[1](list(cotangents))
+
+
+def cotangent_types(*avals: ShapedArray, live: Mask, **_: Any) -> list[ShapedArray]:
+    return [aval.update(weak_type=False) for aval in compress(avals, live)]
+
+
+def tangent_weights(weights: Collection[int], live: Mask) -> Weights:
+    """`weights` are positions among the primals. Their tangents are weights too."""
+    return Weights([*weights, *_live_positions(weights, live, len(live))])
+
+
+def cotangent_weights(weights: Collection[int], live: Mask) -> Weights:
+    """And their cotangents are sums."""
+    return Weights(weights, _live_positions(weights, live, 0))
+
+
+def _live_positions(primals: Collection[int], live: Mask, start: int) -> list[int]:
+    """Of those primals' derivatives, where the live ones are numbered from `start`."""
+    numbered = enumerate(compress(range(len(live)), live), start)
+    return [position for position, index in numbered if index in primals]
 
 
 def _floats_of(formula: Formula, /, *primals: Array, **params: Any) -> Sequence[Array]:

@@ -7,7 +7,6 @@ Memory bounds such a layer, so one kernel gives all of its gradients, from nothi
 import math
 from collections.abc import Sequence
 from functools import partial
-from itertools import compress
 from typing import Any, cast
 
 import jax
@@ -20,9 +19,12 @@ from jaxkern._core.auto_mesh import is_auto, lower_with_shard_axis
 from jaxkern._core.core_axes import Weights
 from jaxkern._core.derivatives import (
     cotangent_formula,
+    cotangent_types,
+    cotangent_weights,
     link_derivatives,
     nonzero,
     tangent_formula,
+    tangent_weights,
 )
 from jaxkern._core.explicit_mesh import lower_per_shard
 from jaxkern._core.partitioning import count_partitions
@@ -33,6 +35,7 @@ from jaxkern._core.sharding import Spec, spec_of
 from jaxkern.ops.activations import activate
 from jaxkern.ops.conv.formula import flat_formula
 from jaxkern.ops.conv.kernels import depthwise
+from jaxkern.ops.conv.kernels.layout import MAX_RESIDUALS
 from jaxkern.ops.conv.layer import Layer, Operands
 from jaxkern.ops.conv.primitive import ClipPrimitive, as_conv_general_dilated
 from jaxkern.ops.conv.separate import after_prologue, combine, with_fewer_residuals
@@ -45,10 +48,6 @@ class _DepthwisePrimitive(ClipPrimitive):
     `call` also takes `shards`, the parts of the channels that XLA may split, and `is_partial` if
     its sums will be added to other shards'.
     """
-
-    def weights(self, **params: Any) -> Weights:
-        tree = params["tree"]
-        return Weights(tree.unflatten(range(tree.num_leaves)).weights)
 
     def pays(self, hardware: Hardware, /, *avals: ShapedArray, **params: Any) -> bool:
         layer, is_backward = params["layer"], self.target == depthwise.COTANGENT
@@ -103,8 +102,11 @@ class _Forward(_DepthwisePrimitive):
             depthwise.FORWARD.name, formula=flat_formula, results=_like_y, platforms=CUDA_ALONE
         )
 
+    def weights(self, **params: Any) -> Weights:
+        return Weights(Operands.positions(params["tree"]).weights)
+
     def call(self, hardware: Hardware, /, *operands: Array, shards: int = 1, **params: Any) -> Any:
-        named = with_fewer_residuals(params["tree"].unflatten(operands), depthwise.MAX_RESIDUALS)
+        named = with_fewer_residuals(params["tree"].unflatten(operands), MAX_RESIDUALS)
         return [depthwise.call(named, params["layer"], shards)]
 
 
@@ -122,9 +124,7 @@ class _Tangent(_DepthwisePrimitive):
         self.target = depthwise.FORWARD
 
     def weights(self, **params: Any) -> Weights:
-        primals, live = super().weights(**params).operands, params["live"]
-        numbered = enumerate(compress(range(len(live)), live), len(live))
-        return Weights([*primals, *(position for position, index in numbered if index in primals)])
+        return tangent_weights(Operands.positions(params["tree"]).weights, params["live"])
 
     def call(self, hardware: Hardware, /, *operands: Array, shards: int = 1, **params: Any) -> Any:
         layer = params["layer"]
@@ -141,17 +141,13 @@ class _Tangent(_DepthwisePrimitive):
 
 class _Cotangent(_DepthwisePrimitive):
     def __init__(self) -> None:
-        def results(*avals: ShapedArray, live: Any, **_: Any) -> list[ShapedArray]:
-            return [aval.update(weak_type=False) for aval in compress(avals, live)]
-
         formula = partial(cotangent_formula, flat_formula)
         super().__init__(
-            depthwise.COTANGENT.name, formula=formula, results=results, platforms=CUDA_ALONE
+            depthwise.COTANGENT.name, formula=formula, results=cotangent_types, platforms=CUDA_ALONE
         )
 
     def weights(self, **params: Any) -> Weights:
-        live = params["live"]
-        return Weights(super().weights(**params).operands, range(live[0], sum(live)))
+        return cotangent_weights(Operands.positions(params["tree"]).weights, params["live"])
 
     def call(self, hardware: Hardware, /, *operands: Array, shards: int = 1, **params: Any) -> Any:
         *primals, g = operands

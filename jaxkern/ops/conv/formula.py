@@ -40,8 +40,7 @@ def formula(operands: Operands, layer: Layer) -> list[Array]:
     x, kernel, bias, residuals = operands[:4]
     result = layer.result(jax.typeof(x), jax.typeof(kernel))
     f: Any = partial(_convolve, layer, on_cpu=True)
-    is_split = 1 < layer.groups <= MAX_SEPARATE_GROUPS
-    if _periods_to_fold(layer, kernel) > 1 or layer.window.dilation > 1 or is_split:
+    if _periods_to_fold(layer, kernel) > 1 or layer.window.dilation > 1 or _has_few_groups(layer):
         f = partial(lax.platform_dependent, cpu=f, default=partial(f, on_cpu=False))
 
     def on_clips(kernel: Array, bias: Array | None, *signals: Any) -> Any:
@@ -73,6 +72,10 @@ def weight_gradient_formula(x: Array, g: Array, *, gradient: WeightGradient) -> 
 
     sums = [with_result_type(add_steps, result, g) for result in of_bias]
     return [with_result_type(pull_back, of_kernel, x, g), *sums]
+
+
+def _has_few_groups(layer: Layer) -> bool:
+    return 1 < layer.groups <= MAX_SEPARATE_GROUPS
 
 
 def _periods_to_fold(layer: Layer, kernel: Array) -> int:
@@ -118,7 +121,7 @@ def _sums(layer: Layer, x: Array, kernel: Array, segment_ids: Array | None, on_c
         return jnp.zeros_like(x, shape=(x.shape[0], length, kernel.shape[2]))
     if segment_ids is not None or is_short_depthwise(layer, kernel):
         return sum_over_taps(layer, x, kernel, segment_ids)
-    if 1 < layer.groups <= MAX_SEPARATE_GROUPS:
+    if _has_few_groups(layer):
         return _group_by_group(layer, x, kernel, on_cpu)
     periods = 1 if on_cpu else _periods_to_fold(layer, kernel)
     if periods > 1 or (window.upsampling > 1 and window.dilation == 1):

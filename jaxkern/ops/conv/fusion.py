@@ -10,13 +10,14 @@ from jax import Array
 from jaxkern._core.platforms import Hardware
 from jaxkern.ops.activations import activate
 from jaxkern.ops.conv.kernels import anti_alias, dense, grouped, weight_gradient
+from jaxkern.ops.conv.kernels.layout import MAX_RESIDUALS
 from jaxkern.ops.conv.layer import Layer, Operands, WeightGradient
 from jaxkern.ops.conv.separate import after_prologue, with_activated, with_fewer_residuals
 from jaxkern.ops.snake.resampling import masked
 
 
 def call_layer(hardware: Hardware, operands: Operands, layer: Layer) -> list[Array]:
-    operands = with_fewer_residuals(operands, 1 if layer.activation else dense.MAX_RESIDUALS)
+    operands = with_fewer_residuals(operands, 1 if layer.activation else MAX_RESIDUALS)
     if layer.snake and layer.snake.anti_alias:
         if hardware.is_hopper and anti_alias.takes(operands, layer):
             return anti_alias.call(hardware, operands, layer)

@@ -9,7 +9,7 @@ from jax.core import ShapedArray
 
 from jaxkern._core.primitive import Implementation
 from jaxkern._core.sharding import result_type, spec_like
-from jaxkern.ops.activations import Activation
+from jaxkern.ops.activations import Activation, attributes_of
 from jaxkern.ops.conv.window import Window
 
 
@@ -45,6 +45,11 @@ class Operands(NamedTuple):
     y_lengths: Any = None
     primal: Any = None
     segment_ids: Any = None
+
+    @staticmethod
+    def positions(tree: Any) -> "Operands":
+        """Where each is among a primitive's flat operands, which `tree` names."""
+        return tree.unflatten(range(tree.num_leaves))
 
     @property
     def weights(self) -> list[Any]:
@@ -118,6 +123,14 @@ class Layer:
     @property
     def named_input_activation(self) -> Activation | None:
         return self.input_activation if isinstance(self.input_activation, Activation) else None
+
+    @property
+    def input_attributes(self) -> dict[str, Any]:
+        """x's activation, as a binding reads it."""
+        if self.snake:
+            return {"log_scale": self.snake.log_scale}
+        named = self.named_input_activation
+        return attributes_of(named, "input_") if named else {}
 
     def outputs(self, kernel: Array | ShapedArray) -> Any:
         return kernel.shape[1] * self.groups if self.transposed else kernel.shape[2]

@@ -46,8 +46,7 @@ class _LayerPrimitive(ClipPrimitive):
         super().__init__("conv1d", formula=flat_formula, results=results, platforms=CUDA_ALONE)
 
     def weights(self, **params: Any) -> Weights:
-        tree = params["tree"]
-        return Weights(tree.unflatten(range(tree.num_leaves)).weights)
+        return Weights(Operands.positions(params["tree"]).weights)
 
     def pays(self, hardware: Hardware, /, *avals: ShapedArray, **params: Any) -> bool:
         layer, (x, kernel, *_) = params["layer"], avals
@@ -137,7 +136,7 @@ def as_conv_general_dilated(*, layer: Layer, tree: Any, **_: Any) -> StandIn:
         "feature_group_count": layer.groups,
         "precision": layer.precision,
     }
-    if layer.save and layer.scale == 1 and not tree.unflatten(range(tree.num_leaves)).residuals:
+    if layer.save and layer.scale == 1 and not Operands.positions(tree).residuals:
         return StandIn(
             lax.conv_general_dilated_p, params, 1, lambda z: [activate(z, layer.activation), z]
         )

@@ -32,7 +32,6 @@ from jaxkern.ops.conv.layer import Layer, Operands
 from jaxkern.ops.conv.window import Window
 
 TARGET, SNAKE_TARGET = Target("conv1d").full_name(), Target("snake_conv1d").full_name()
-MAX_RESIDUALS = 3  # that it adds, or one after an activation
 BIAS_UNIT = 4  # it repeats a folded layer's bias by itself, if that has a multiple of this
 SLICE_BYTES = SECTOR_BYTES = 32
 
@@ -153,9 +152,6 @@ def call_in_layout(
     if layer.snake:
         for parameter in (operands.alpha, operands.beta):
             arranged.append(pad_to(jnp.tile(parameter, layout.x_steps), 0, layout.inputs))
-        attributes["log_scale"] = layer.snake.log_scale
-    if layer.named_input_activation:
-        attributes |= attributes_of(layer.named_input_activation, "input_")
     if operands.x_lengths is not None:
         arranged.append(operands.x_lengths.reshape(clips))
         attributes["has_input_lengths"] = True
@@ -168,6 +164,7 @@ def call_in_layout(
         [jax.ShapeDtypeStruct(y_shape, x.dtype)] * (1 + layer.save),
         *arranged,
         **layout.attributes,
+        **layer.input_attributes,
         **attributes,
         **attributes_of(layer.activation),
         bias=operands.bias is not None,

@@ -21,7 +21,6 @@ from jaxkern.ops.conv.layer import Layer, Operands
 from jaxkern.ops.conv.window import Window
 
 FORWARD, COTANGENT = Target("depthwise_conv1d"), Target("depthwise_conv1d_cotangent")
-MAX_RESIDUALS = 3
 
 # As in `DepthwiseArgs`.
 MAX_TAPS, MAX_PERIOD, MAX_STEPS, MAX_SPAN, MAX_PITCH = 64, 256, 2**30, 2**24, 2**25
@@ -113,10 +112,6 @@ def _call(
         flat(operands.x_lengths),
         flat(operands.segment_ids),
     ]
-    if layer.snake:
-        attributes["log_scale"] = layer.snake.log_scale
-    if layer.named_input_activation:
-        attributes |= attributes_of(layer.named_input_activation, "input_")
 
     def shape_in_call(shape: Sequence[Any]) -> Sequence[Any]:
         return shape if len(shape) == 1 else (math.prod(shape[:-2]), *shape[-2:])
@@ -127,6 +122,7 @@ def _call(
         *(each for each in arranged if each is not None),
         channel_shards=shards,
         **layer.window.attributes,
+        **layer.input_attributes,
         **attributes,
         **attributes_of(layer.activation),
         bias=operands.bias is not None,

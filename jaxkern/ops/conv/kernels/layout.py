@@ -14,6 +14,7 @@ from jaxkern.ops.conv.window import Window
 ALIGNMENT = 8  # TMA needs lines of 16-bit elements to start on multiples of 16 bytes
 BOX = 64  # channels that a kernel loads together
 CACHE_LINE = 32  # in floats: each piece of a workspace starts on one
+MAX_RESIDUALS = 3  # that a kernel adds. The dense one takes only one after an activation.
 TILE_STEPS, TILE_COLUMNS = 128, 192  # of the shortest tile, and of the widest
 
 # Costs are in cycles of one multiprocessor, measured on an H100.
