@@ -44,7 +44,7 @@ DEPTHWISE = [
     Depthwise(64, 750, 1024, 31),
 ]
 # No tile and no rule was fitted to these.
-HELD_BACK = [
+RAGGED = [
     Depthwise(3, 3001, 5376, 4, has_silu=True),
     Depthwise(19, 1499, 328, 15),
     Depthwise(7, 55001, 96, 7, 3),
@@ -53,8 +53,8 @@ GROUPED = [
     Layer(32, 8192, 128, 128, 41, stride=2, groups=4),
     Layer(32, 512, 512, 1024, 41, stride=4, groups=16),
     Layer(16, 750, 1024, 1024, 128, groups=16),
-    Layer(11, 499, 768, 768, 128, groups=16, source="wav2vec2, held back"),
-    Layer(16, 2051, 64, 256, 41, stride=4, groups=16, source="MelGAN, held back"),
+    Layer(11, 499, 768, 768, 128, groups=16, source="wav2vec2"),
+    Layer(16, 2051, 64, 256, 41, stride=4, groups=16, source="MelGAN"),
 ]
 
 
@@ -103,9 +103,9 @@ def depthwise_table() -> Iterator[Case]:
         yield depthwise(layer, dtype, mode)
     for mode, layer in product(TRAINING, DEPTHWISE):
         yield packed(layer, jnp.bfloat16, mode)
-    for mode, layer in product(TRAINING, HELD_BACK):
+    for mode, layer in product(TRAINING, RAGGED):
         case = depthwise(layer, jnp.bfloat16, mode)
-        yield replace(case, label=f"held back, {case.label}")
+        yield replace(case, label=f"ragged, {case.label}")
 
 
 def grouped_table() -> Iterator[Case]:
