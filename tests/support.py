@@ -48,6 +48,7 @@ CONVOLUTION_SIZES = [
     (3, 33001, 72, 56, 7),
     (3, 5501, 136, 376, 11),
     (3, 5501, 248, 376, 11),
+    (3, 3001, 248, 288, 15),
 ]
 
 # The error that TF32's 11 bits allow, over a few products in a row.

@@ -92,10 +92,12 @@ def case(layer: Layer, dtype: DTypeLike, mode: Mode) -> Case:
         padding = layer.padding
         if layer.upsampling > 1:
             kernel, padding = kernel[::-1], layer.taps - 1 - padding
-        return bias + lax.conv_general_dilated(
+        sums = lax.conv_general_dilated(
             x, kernel, [layer.stride], [(padding, padding)], [layer.upsampling], [layer.dilation],
             ("NWC", "WIO", "NWC"), layer.groups,
         )  # fmt: skip
+        # With the bias fused into it, cuDNN's grouped convolution takes up to 27 times as long.
+        return bias + (lax.optimization_barrier(sums) if layer.groups > 1 else sums)
 
     depth = layer.inputs // layer.groups
     inputs = [
