@@ -12,6 +12,8 @@ from jaxkern.ops.glu import geglu, glu, swiglu
 from jaxkern.ops.matmul import linear_glu, matmul, matmul_shared, matmul_sigmoid
 from jaxkern.ops.snake import anti_alias_snake, snake
 from jaxkern.ops.snake.resampling import kaiser_sinc_filter
+from jaxkern.ops.spectral import istft, spectrogram, stft
+from jaxkern.ops.spectral.mel import mel_filters
 from jaxkern.ops.stack import stack
 
 __version__ = "0.2.0"
@@ -27,15 +29,19 @@ __all__ = [
     "gather",
     "geglu",
     "glu",
+    "istft",
     "kaiser_sinc_filter",
     "last_token",
     "linear_glu",
     "matmul",
     "matmul_shared",
     "matmul_sigmoid",
+    "mel_filters",
     "snake",
     "snake_conv1d",
+    "spectrogram",
     "stack",
+    "stft",
     "swiglu",
     "take",
     "take_along_axis",

@@ -144,6 +144,22 @@ def depthwise_convolutions():
     yield partial(layer, stride=3, activation="silu"), [(2, 301, 72), (7, 72, 1), (72,), (72,)]
 
 
+def spectra():
+    def there_and_back(x, n_fft, hop, **options):
+        z = jaxkern.stft(x, n_fft, hop, **options)
+        return jaxkern.istft(z, n_fft, hop, length=x.shape[1] + 900, **options)
+
+    def magnitudes(x, n_fft, hop, **options):
+        filters = jaxkern.mel_filters(24000, n_fft, n_fft // 10)
+        f = partial(jaxkern.spectrogram, x, n_fft, hop, log_floor=1e-5, **options)
+        return f(filters=filters, lengths=np.int32([2, 0, 6007]))[..., :1] + f()
+
+    for n_fft, hop in [(20, 5), (64, 17), (400, 160), (1024, 256), (4096, 1001)]:
+        for f in there_and_back, magnitudes:
+            yield partial(f, n_fft=n_fft, hop=hop), [(3, 9001)]
+    yield partial(jaxkern.spectrogram, n_fft=128, hop=300, padding=5), [(2, 30001)]
+
+
 def snake_convolutions():
     def layer(x, alpha, kernel, *, implementation, **options):
         residual = x if kernel.shape[1] == kernel.shape[2] else None
@@ -191,6 +207,7 @@ if __name__ == "__main__":
     layers = [*convolutions(), *grouped_convolutions(), *snake_convolutions()]
     layers = layers if PLATFORM == "cuda" else []
     work += [(*case, dtype, False) for case in [*anti_aliased(), *layers] for dtype in dtypes]
+    work += [(*case, "float32", False) for case in spectra() if PLATFORM == "cuda"]
     with ThreadPoolExecutor() as pool:
         programs = list(pool.map(lambda job: prepare(*job), work))
     for count, program in enumerate(programs, 1):

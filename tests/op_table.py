@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkern
+from jaxkern._core.dispatch import jitted, operand
 from support import PLATFORM, TF32, assert_close
 
 BATCH = 4  # one for each device of a mesh
@@ -40,7 +41,7 @@ class Row:
     "explicit", "manual") in `formula_on`, except for those in `everywhere`. The
     kernels' route is taken with `implementation`, and the formula's with None. On the first, the
     kernels in `fused` take the place of `forward` wherever the op is not differentiated. If it
-    `moves_data`, None takes no kernel on a CPU.
+    `moves_data`, None takes no kernel on a CPU. If it `widens`, 16-bit operands give float32.
     """
 
     name: str
@@ -55,6 +56,7 @@ class Row:
     tolerance: float = 1e-5
     fused: frozenset[str] = frozenset()
     moves_data: bool = False
+    widens: bool = False
 
     def route(self, passes, *setting):
         """The `implementation` to pass on this platform and mesh, and the kernels that then run."""
@@ -148,10 +150,24 @@ def snake_convolution(name, snake, function, operands):
     )
 
 
+def spectral(name, function, operands, *passes):
+    return Row(name, function, operands, *passes, formula_on=("cpu",), widens=True)
+
+
+@jitted(x=operand, window=operand)
+def filtered(x, window, implementation=None):
+    """Rows are real, so this one goes to spectra and back, in one program as an op would."""
+    options = {"window": window, "implementation": implementation}
+    z = jaxkern.stft(x, 16, 5, **options)
+    return jaxkern.istft((z + 1j * z.conj()) / 2, 16, 5, length=x.shape[-1], **options)
+
+
 WEIGHTS, BIAS = Operand((3, 2), shared=True), Operand((2,), shared=True)
 MATRIX = Operand((BATCH, 3))
 CHANNELS = Operand((3,), shared=True)
 SIGNAL, TAPS = Operand((BATCH, 7, 1)), Operand((3, 1, 2), shared=True)
+WAVE, WINDOW = Operand((BATCH, 11)), Operand((14,), shared=True)
+LOG_MEL = {"n_fft": 16, "hop": 5, "epsilon": 0.1, "log_floor": 0.5}
 CLAMPED = {"activation": "quick_gelu", "limit": 0.5, "value_offset": 1}
 FLAX = {"dimension_numbers": ("NWC", "WIO", "NWC")}
 STRIDED = {"window_strides": [2], "padding": "SAME", **FLAX}
@@ -336,6 +352,15 @@ ROWS = [
             x, 1.5, 0.5, kernel, anti_alias=True, lengths=lengths, **kw
         ),
         [Operand((BATCH, 7, 8)), Operand((2, 8, 1), shared=True), Operand((BATCH,), high=8)],
+    ),
+    spectral("stft_and_back", filtered, [WAVE, WINDOW], *[{"stft", "stft_transpose"}] * 3),
+    spectral(
+        "spectrogram",
+        taking("window", "filters", "lengths", op=partial(jaxkern.spectrogram, **LOG_MEL)),
+        [WAVE, WINDOW, Operand((9, 2), shared=True), Operand((BATCH,), high=12)],
+        {"spectrogram"},
+        {"stft"},
+        {"spectrogram_cotangent"},
     ),
 ]
 

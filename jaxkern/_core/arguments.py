@@ -108,3 +108,18 @@ def as_integers(name: str, value: ArrayLike) -> Array:
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"{name} must have an integer dtype, got {array.dtype}")
     return array if array.dtype.itemsize >= 4 else array.astype(jnp.int32)
+
+
+def as_lengths(lengths: ArrayLike, x: Array, core_rank: int = 2) -> Array:
+    """An int32 for each clip of x, which has that many axes."""
+    lengths, shape = as_integers("lengths", lengths), x.shape[:-core_rank]
+    if lengths.shape != shape:
+        raise ValueError(f"lengths must have shape {shape} for x {x.shape}, got {lengths.shape}")
+    return lengths if lengths.dtype == np.int32 else lengths.clip(0, 2**31 - 1).astype(np.int32)
+
+
+def is_concrete(value: Any) -> bool:
+    """Whether this process can read the value now."""
+    if isinstance(value, jax.core.Tracer):
+        return False
+    return not isinstance(value, Array) or value.is_fully_addressable or value.is_fully_replicated

@@ -51,7 +51,8 @@ def _sample(
     key = jax.random.key(seed, impl="rbg")
     if high is not None:
         return jax.random.randint(key, (size,), low, high, dtype)
-    return (scale * jax.random.normal(key, (size,))).astype(dtype)
+    drawn = dtype if jnp.issubdtype(dtype, jnp.complexfloating) else float
+    return (scale * jax.random.normal(key, (size,), drawn)).astype(dtype)
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ class Case:
 
         def run(*arguments: Array) -> Any:
             inputs, derivatives = arguments[: len(self.inputs)], arguments[len(self.inputs) :]
-            floats = {n: v for n, v in enumerate(inputs) if jnp.issubdtype(v.dtype, jnp.floating)}
+            floats = {n: v for n, v in enumerate(inputs) if jnp.issubdtype(v.dtype, jnp.inexact)}
 
             def f(floats: dict[int, Array]) -> Array:
                 merged = (floats.get(n, v) for n, v in enumerate(inputs))

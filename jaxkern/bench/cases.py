@@ -20,6 +20,7 @@ from jaxkern.bench import (
     layers,
     products,
     snake_convolutions,
+    spectral,
     vocoder,
 )
 from jaxkern.bench.case import TRAINING, Case, Input, Mode
@@ -282,6 +283,7 @@ SUITES = {
         snake_convolutions.table,
         lambda: map(snake_convolutions.quick, TRAINING),
     ),
+    "spectral": Suite(spectral.quick, spectral.table, lambda: map(spectral.quick, TRAINING)),
     "dac": Suite(None, dac.gpu_table, lambda: [dac.decoder(8, jnp.float32, channels=128)]),
     "hifigan": Suite(None, hifigan.gpu_table, hifigan.cpu_table),
     "layers": Suite(None, layers.table, lambda: layers.table()[:1]),

@@ -110,7 +110,7 @@ def _copy(x: Array) -> Array:
 
 def _relative_error(actual: Any, expected: Any) -> Array:
     def one(a: Array, b: Array) -> Array:
-        a, b = a.astype(jnp.float32), b.astype(jnp.float32)
+        a, b = (x.astype(jnp.promote_types(x.dtype, jnp.float32)) for x in (a, b))
         # XLA's max does not reliably keep a NaN.
         return jnp.nan_to_num(abs(a - b), nan=jnp.inf).max() / abs(b).max()
 

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import jax
 import numpy as np
 
 from jaxkern.models.bigvgan.config import Config, counts
@@ -88,14 +87,6 @@ def _analyse(wave: np.ndarray, config: Config) -> np.ndarray:
         samples = wave[read.start * hop : (read.stop + 1) * hop]
         room = (bucket(max(len(read), planner.context)) + 1) * hop
         padded = np.pad(samples, (0, room - len(samples)))
-        with jax.default_device(_cpu()):  # a shared GPU can fault on it: see docs/serving.md
-            piece = np.asarray(mel_spectrogram(padded, config, lengths=len(samples)))
+        piece = np.asarray(mel_spectrogram(padded, config, lengths=len(samples)))
         mel[kept.start : kept.stop] = piece[kept.start - read.start : kept.stop - read.start]
     return mel
-
-
-def _cpu() -> jax.Device | None:
-    try:
-        return jax.local_devices(backend="cpu")[0]
-    except RuntimeError:  # JAX_PLATFORMS leaves it out
-        return None

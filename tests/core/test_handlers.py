@@ -19,7 +19,7 @@ from subject import every_pass, stored_arrays
 from support import PLATFORM, assert_close, lower_for
 
 Type = jax.ShapeDtypeStruct
-DTYPES = {"f32": "float32", "i32": "int32", "ui8": "uint8"}
+DTYPES = {"f32": "float32", "i32": "int32", "ui8": "uint8", "complex<f32>": "complex64"}
 ERRORS = (jax.errors.JaxRuntimeError, ValueError)
 
 
@@ -96,6 +96,10 @@ GPU_ONLY = {
     "depthwise_conv1d_cotangent",
     "snake_conv1d",
     "anti_alias_snake_conv1d",
+    "stft",
+    "stft_transpose",
+    "spectrogram",
+    "spectrogram_cotangent",
 }
 
 
@@ -145,7 +149,9 @@ def test_a_buffer_too_few_or_too_many(call):
 
 @pytest.mark.parametrize("dtype", ["int8", "complex64"])
 def test_a_buffer_of_another_dtype(call, dtype):
-    calls = with_each_buffer(call, lambda buffer: [Type(buffer.shape, dtype)])
+    calls = with_each_buffer(
+        call, lambda b: [Type(b.shape, "uint16" if b.dtype == dtype else dtype)]
+    )
     if (call.kernel, dtype) == ("stack", "int8"):  # which converts its parts
         assert accepted(calls) <= {("operands", -3), ("operands", -2)}
     else:
@@ -171,6 +177,8 @@ FREE_ROWS = {
 def test_a_buffer_of_another_shape(call, reshape):
     calls = with_each_buffer(call, lambda b: [Type(RESHAPES[reshape](b.shape), b.dtype)])
     free = FREE_ROWS.get(call.kernel, set()) if reshape == "more rows" else set()
+    if (call.kernel, reshape) == ("stft_transpose", "longer"):
+        free = {("results", -1)}  # `istft` takes any length
     assert accepted(calls) <= free | ANY_SHAPE.get(call.kernel, set())
 
 

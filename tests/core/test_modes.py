@@ -69,7 +69,8 @@ def test_strict_promotion_in_16_bits(subject, implementation):
     arrays = [a.astype(jnp.bfloat16) if a.dtype == np.float32 else a for a in subject.arrays]
     with strict():
         results = jax.eval_shape(all_passes(subject, implementation), *arrays)
-    assert {result.dtype.name for result in jax.tree.leaves(results)} == {"bfloat16"}
+    values, gradients = ({each.dtype.name for each in jax.tree.leaves(part)} for part in results)
+    assert values == {"float32" if subject.row.widens else "bfloat16"} and gradients == {"bfloat16"}
 
 
 def test_float64_keeps_its_precision(row, subject, x64):

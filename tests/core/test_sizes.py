@@ -206,6 +206,18 @@ def test_a_snake_and_a_convolution_of_two_billion_samples(rng, anti_alias, chann
 
 
 @pytest.mark.huge
+def test_spectra_of_two_billion_samples(rng):
+    @partial(jax.jit, static_argnums=1)
+    def last(clip, clips):
+        x = repeated(clip, clips)
+        y, pull = jax.vjp(partial(jaxkern.spectrogram, n_fft=1024, hop=480), x)
+        return y[-1], pull(y)[0][-1], jaxkern.istft(jaxkern.stft(x, 400, 300), 400, 300)[-1]
+
+    clip = jnp.asarray(normal(rng, (1, 2**20)))
+    assert_close(last(clip, 2**11 + 1), last(clip, 1))
+
+
+@pytest.mark.huge
 def test_the_last_of_74900_gated_rows(rng):
     row = normal(rng, (1, 28672), "bfloat16")
 

@@ -292,7 +292,7 @@ def test_a_wave_shorter_than_its_padding_is_mirrored_again(rng):
 
 
 def test_mel_spectrogram_refuses_samples_that_were_not_scaled():
-    with pytest.raises(TypeError, match=r"wave must be floats in \[-1, 1\], got int16"):
+    with pytest.raises(TypeError, match="got int16; divide 16-bit samples by 32768"):
         bigvgan.mel_spectrogram(np.ones(256, np.int16), SMALL)
 
 

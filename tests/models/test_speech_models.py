@@ -1,4 +1,4 @@
-"""The convolutions of real speech models, against onnxruntime and transformers.
+"""The convolutions and features of real speech models, against onnxruntime and transformers.
 
 Weights, inputs and results are kept in pytest's cache, so only the first run needs the Hub.
 """
@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import torch_reference as reference
-from jaxkern import conv1d, conv_transpose1d, snake_conv1d
+from jaxkern import conv1d, conv_transpose1d, mel_filters, snake_conv1d, spectrogram
 from support import (
     FUSES,
     PLATFORM,
@@ -204,3 +204,21 @@ def test_xla_makes_no_pass_between_the_kernels(every_kernel, recording, model):
     assert count_calls(compiled) == {"conv1d": 23}
     # A CPU copies the wave, after the last kernel.
     assert not [line for line in passes_over_signals(compiled, x.size) if "ROOT" not in line]
+
+
+@pytest.mark.parametrize("model", [piper], ids=["piper"])
+@pytest.mark.parametrize("implementation", ["ffi", "xla"])
+@pytest.mark.parametrize("mels", [80, 128])
+def test_whisper_s_features_of_a_spoken_word(every_kernel, recording, mels, implementation):
+    extractor = pytest.importorskip("transformers").WhisperFeatureExtractor(mels, chunk_length=2)
+    speech = recording["y"].ravel()
+    torch.set_default_dtype(torch.float32)  # in which it makes its window
+    try:
+        expected = extractor(speech, sampling_rate=16000).input_features[0].T
+    finally:
+        torch.set_default_dtype(torch.float64)
+
+    wave, filters = np.pad(speech, (0, 32000 - len(speech))), mel_filters(16000, 400, mels)
+    options = {"power": 2, "log_floor": 1e-10, "implementation": implementation}
+    logs = spectrogram(wave, 400, 160, filters=filters, **options)[:-1] / np.log(10)
+    assert_close(jnp.maximum(logs, logs.max() - 8) / 4 + 1, expected, 1e-4)

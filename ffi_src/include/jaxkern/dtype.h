@@ -24,6 +24,7 @@ enum class DType : uint8_t {
   kFloat16 = 10,
   kFloat32 = 11,
   kFloat64 = 12,
+  kComplex64 = 15,
   kBFloat16 = 16,
 };
 
@@ -41,6 +42,7 @@ inline std::ostream& operator<<(std::ostream& out, DType dtype) {
     case DType::kFloat16: return out << "float16";
     case DType::kFloat32: return out << "float32";
     case DType::kFloat64: return out << "float64";
+    case DType::kComplex64: return out << "complex64";
     case DType::kBFloat16: return out << "bfloat16";
   }
   return out << "XLA type " << int(dtype);
@@ -56,7 +58,7 @@ decltype(auto) dispatch_float(DType dtype, F&& f) {
   }
 }
 
-// Every type that has a name. Usable on the device, where other types do nothing.
+// Every real type that has a name. Usable on the device, where other types do nothing.
 JAXKERN_CALLS_ANY
 template <class F>
 JAXKERN_INLINE void dispatch_named(DType dtype, F&& f) {
@@ -74,6 +76,7 @@ JAXKERN_INLINE void dispatch_named(DType dtype, F&& f) {
     case DType::kFloat32: return f.template operator()<float>();
     case DType::kFloat64: return f.template operator()<double>();
     case DType::kBFloat16: return f.template operator()<BFloat16>();
+    case DType::kComplex64: return;
   }
 }
 

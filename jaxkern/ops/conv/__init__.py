@@ -6,7 +6,7 @@ from jax import Array, lax
 from jax.core import max_dim
 from jax.typing import ArrayLike
 
-from jaxkern._core.arguments import as_count
+from jaxkern._core.arguments import as_count, as_lengths
 from jaxkern._core.dispatch import integers, jitted, operand
 from jaxkern._core.primitive import Implementation
 from jaxkern.ops.activations import ActivationLike, as_activation, weak_after
@@ -18,7 +18,6 @@ from jaxkern.ops.conv.layer import Operands
 from jaxkern.ops.conv.lengths import convolved_lengths, upsampled_lengths
 from jaxkern.ops.conv.snake import Snake
 from jaxkern.ops.conv.window import Window
-from jaxkern.ops.snake.arguments import as_lengths
 
 _ARRAYS: dict[str, Any] = {
     "x": operand,

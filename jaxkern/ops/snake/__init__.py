@@ -4,12 +4,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxkern._core.arguments import as_axis, as_flag, as_float
+from jaxkern._core.arguments import as_axis, as_flag, as_float, as_lengths
 from jaxkern._core.broadcasting import spread_over_rows
 from jaxkern._core.dispatch import integers, jitted, operand
 from jaxkern._core.dtypes import weak_like
 from jaxkern._core.primitive import Implementation
-from jaxkern.ops.snake.arguments import as_lengths, as_parameter
+from jaxkern.ops.snake.arguments import as_parameter
 from jaxkern.ops.snake.primitives import anti_alias_snake_op, filter_attributes, snake_op
 from jaxkern.ops.snake.resampling import Resampler
 

@@ -1,10 +1,9 @@
-"""Checks the Snake's parameters and lengths."""
+"""Checks the Snake's parameters."""
 
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxkern._core.arguments import as_float, as_integers
+from jaxkern._core.arguments import as_float
 from jaxkern._core.dtypes import arithmetic_dtype
 
 
@@ -18,13 +17,3 @@ def as_parameter(name: str, value: ArrayLike, x: Array, channels: int) -> Array:
             f"{channels} of x; got {value.shape}"
         )
     return values
-
-
-def as_lengths(lengths: ArrayLike, x: Array) -> Array:
-    """An int32 for each clip of x."""
-    lengths = as_integers("lengths", lengths)
-    if lengths.shape != x.shape[:-2]:
-        raise ValueError(
-            f"lengths must have shape {x.shape[:-2]} for x {x.shape}, got {lengths.shape}"
-        )
-    return lengths if lengths.dtype == np.int32 else lengths.clip(0, 2**31 - 1).astype(np.int32)

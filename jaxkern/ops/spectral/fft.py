@@ -1,0 +1,74 @@
+"""`jnp.fft.rfft`, in a form that keeps a batch sharded.
+
+XLA gathers the whole batch for an FFT on a mesh. So this is a primitive, whose lowering knows
+whether the program is partitioned, and then takes the transform as two matrix products.
+"""
+
+import math
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.core import ShapedArray
+from jax.experimental import jet
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir, xla
+
+from jaxkern._core.partitioning import is_partitioned
+
+
+def rfft(x: Array) -> Array:
+    return _rfft_p.bind(x, size=x.shape[-1], transposed=False)
+
+
+def _by_products(x: Array) -> Array:
+    """Cooley and Tukey's split into columns and rows, as near to a square as the size allows."""
+    *leading, size = x.shape
+    rows = max(n for n in range(1, math.isqrt(size) + 1) if size % n == 0)
+    columns, dtype = size // rows, np.result_type(x.dtype, np.complex64)
+
+    def roots(height: int, width: int, order: int) -> np.ndarray:
+        return np.exp(-2j * np.pi / order * np.outer(range(height), range(width))).astype(dtype)
+
+    product = partial(jnp.einsum, precision="highest")
+    z = x.reshape(*leading, rows, columns).astype(dtype)
+    z = product("...rc,rk->...kc", z, roots(rows, rows, rows))
+    z *= jnp.broadcast_to(roots(rows, columns, size), z.shape)
+    z = product("...kc,cj->...jk", z, roots(columns, columns // 2 + 1, columns))
+    return jax.lax.collapse(z, -2)[..., : size // 2 + 1]
+
+
+def _result(x: ShapedArray, *, size: int, transposed: bool) -> ShapedArray:
+    dtype = np.finfo(x.dtype).dtype if transposed else np.result_type(x.dtype, np.complex64)
+    shape = *x.shape[:-1], size if transposed else size // 2 + 1
+    return x.update(shape=shape, dtype=dtype, weak_type=False)
+
+
+def _lower(ctx: mlir.LoweringRuleContext, operand: Any, *, size: int, transposed: bool) -> Any:
+    f: Any = _by_products if is_partitioned(ctx) else jnp.fft.rfft
+
+    def transpose(z: Array) -> Array:
+        return jax.linear_transpose(f, ctx.avals_out[0])(z)[0]
+
+    return mlir.lower_fun(transpose if transposed else f, multiple_results=False)(ctx, operand)
+
+
+def _batch(_: Any, operands: Any, dims: Any, **params: Any) -> tuple[Array, int | None]:
+    (x,), (dim,) = operands, dims
+    if dim is None:
+        return _rfft_p.bind(x, **params), None
+    return _rfft_p.bind(jnp.moveaxis(x, dim, 0), **params), 0
+
+
+_rfft_p = Primitive("rfft")
+_rfft_p.def_impl(partial(xla.apply_primitive, _rfft_p))
+_rfft_p.def_abstract_eval(_result)
+ad.deflinear(
+    _rfft_p, lambda g, size, transposed: [_rfft_p.bind(g, size=size, transposed=not transposed)]
+)
+jet.deflinear(_rfft_p)
+batching.fancy_primitive_batchers[_rfft_p] = _batch
+mlir.register_lowering(_rfft_p, _lower, cacheable=False)
