@@ -112,6 +112,7 @@ def _relative_error(actual: Any, expected: Any) -> Array:
     def one(a: Array, b: Array) -> Array:
         a, b = (x.astype(jnp.promote_types(x.dtype, jnp.float32)) for x in (a, b))
         # XLA's max does not reliably keep a NaN.
-        return jnp.nan_to_num(abs(a - b), nan=jnp.inf).max() / abs(b).max()
+        error = jnp.nan_to_num(abs(a - b), nan=jnp.inf).max()
+        return jnp.where(error == 0, 0, error / abs(b).max())
 
     return jnp.stack(jax.tree.leaves(jax.tree.map(one, actual, expected))).max()

@@ -1,7 +1,10 @@
-"""`jnp.fft.rfft`, in a form that keeps a batch sharded.
+"""`jnp.fft.rfft`, but as two matrix products wherever XLA's own FFT is at fault:
 
-XLA gathers the whole batch for an FFT on a mesh. So this is a primitive, whose lowering knows
-whether the program is partitioned, and then takes the transform as two matrix products.
+- On a mesh, it gathers the whole batch.
+- On a CPU, from JAX 0.11 until 0.12.2, it waits for the thread pool that it runs on. Several at
+  once, as in a loss at many scales, take every thread and never end.
+
+Only a lowering knows which applies, so this is a primitive.
 """
 
 import math
@@ -18,6 +21,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
 from jaxkern._core.partitioning import is_partitioned
+from jaxkern._core.platforms import is_offloaded
 
 
 def rfft(x: Array) -> Array:
@@ -48,7 +52,9 @@ def _result(x: ShapedArray, *, size: int, transposed: bool) -> ShapedArray:
 
 
 def _lower(ctx: mlir.LoweringRuleContext, operand: Any, *, size: int, transposed: bool) -> Any:
-    f: Any = _by_products if is_partitioned(ctx) else jnp.fft.rfft
+    on_cpu = "cpu" in (ctx.platforms or ctx.module_context.platforms) or is_offloaded(ctx)
+    may_hang = on_cpu and (0, 11) <= jax.__version_info__ < (0, 12, 2)
+    f: Any = _by_products if may_hang or is_partitioned(ctx) else jnp.fft.rfft
 
     def transpose(z: Array) -> Array:
         return jax.linear_transpose(f, ctx.avals_out[0])(z)[0]

@@ -173,6 +173,13 @@ def test_the_formula_on_a_mesh(rng, n_fft, kind):
     assert "all-gather" not in compiled.as_text()
 
 
+@pytest.mark.parametrize(("platform", "has_fft"), [("cpu", False), ("cuda", True)])
+def test_the_fft_that_can_hang_is_avoided(monkeypatch, platform, has_fft):
+    traced = jax.jit(jax.grad(lambda x: spectrogram(x, 48, 12).sum())).trace(np.ones(99, "float32"))
+    monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
+    assert ("stablehlo.fft" in traced.lower(lowering_platforms=(platform,)).as_text()) == has_fft
+
+
 @implementations
 @pytest.mark.parametrize("power", [1, 2])
 @pytest.mark.parametrize("log_floor", [None, 5.0])
