@@ -15,16 +15,19 @@ from jaxkern.ops.snake.resampling import kaiser_sinc_filter
 from jaxkern.ops.spectral import istft, spectrogram, stft
 from jaxkern.ops.spectral.mel import mel_filters
 from jaxkern.ops.stack import stack
+from jaxkern.transforms.accelerate import accelerate, explain
 
 __version__ = "0.2.0"
 
 __all__ = [
     "Snake",
+    "accelerate",
     "add",
     "anti_alias_snake",
     "conv1d",
     "conv_general_dilated",
     "conv_transpose1d",
+    "explain",
     "export_checks",
     "gather",
     "geglu",

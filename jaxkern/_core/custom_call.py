@@ -13,6 +13,7 @@ from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.interpreters import batching, mlir
 
+from jaxkern._core import routes
 from jaxkern._core.core_axes import Core
 from jaxkern._core.origins import before_repeating, before_reshapes, is_donated
 from jaxkern._core.overlap import apart, apart_from
@@ -80,6 +81,7 @@ class CustomCall:
 def emit(
     ctx: mlir.LoweringRuleContext, target: str, call: CustomCall, operands: Sequence[ir.Value]
 ) -> Sequence[ir.Value]:
+    routes.note_kernel(target)
     operands = list(operands)
     inputs: list[Any] = list(ctx.avals_in)
     outputs = [*ctx.avals_out, *call.workspaces]

@@ -64,7 +64,8 @@ def jitted(
             options = _thaw(frozen)
             check_unreduced(name, operands, linear and options.get("dtype") is None)
             operands = vary_reduced(operands)
-            if "implementation" in parameters and (kind := unusual_type(operands)):
+            avals = map(jax.typeof, jax.tree.leaves(operands))
+            if "implementation" in parameters and (kind := unusual_type(avals)):
                 options["implementation"] = formula_for(kind, options.get("implementation"))
 
             def apply(**arrays: Any) -> Any:

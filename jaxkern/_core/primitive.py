@@ -12,6 +12,7 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
+from jaxkern._core import routes
 from jaxkern._core.arguments import check_implementation
 from jaxkern._core.custom_call import Uncovered
 from jaxkern._core.library import JAXKERN, Library
@@ -75,6 +76,7 @@ class KernelPrimitive(Primitive):
         if uncovered and implementation == "ffi":
             raise self._no_kernel(f"for {uncovered}")
         if uncovered or implementation == "xla":
+            routes.note_formula(f"there is no kernel for {uncovered}" if uncovered else "as asked")
             return self.formula(*operands, **params)
         return self.bind(*_vary_alike(operands), implementation=implementation, **params)
 
@@ -145,6 +147,7 @@ class KernelPrimitive(Primitive):
                 hardware = self._find_hardware(platform, ctx, warn=implementation is None)
                 if implementation is None and not self.pays(hardware, *avals, **params):
                     formula = self.rival(hardware, *avals, **params)
+                    routes.note_formula("XLA is as fast at these sizes, on this device")
                 elif is_partitioned(ctx):
                     return self.lower_sharded(
                         hardware, ctx, operands, implementation=implementation, **params
@@ -154,6 +157,7 @@ class KernelPrimitive(Primitive):
         except Uncovered as why:
             if implementation == "ffi":
                 raise self._no_kernel(str(why)) from None
+            routes.note_formula(f"there is no kernel {why}")
         return lower_function(ctx, partial(formula, **params), operands)
 
     def transpose_formula(
@@ -183,6 +187,7 @@ class KernelPrimitive(Primitive):
         return results, [0 if mapped else None] * len(results)
 
     def _lower_per_platform(self, ctx: Context, /, *operands: Any, **params: Any) -> Any:
+        routes.note_scope(ctx.name_stack)
         return lower_per_platform(ctx, lambda name, ctx: self.lower(name, ctx, operands, **params))
 
     def _find_hardware(self, platform: str, ctx: Context, *, warn: bool) -> Hardware:

@@ -1,25 +1,25 @@
 """Operands whose type says more than a kernel knows: unreduced, reduced, or in host memory."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 from jax import Array, lax
+from jax.core import ShapedArray
 
 from jaxkern._core.arguments import check_implementation
-from jaxkern._core.host_memory import is_on_host
 
 Operands = dict[str, Any]  # an array or a list of them, by name
 
 
-def _axes(kind: str, array: Array) -> frozenset[Any]:
+def _axes(kind: str, aval: ShapedArray) -> frozenset[Any]:
     """Those along which it is "unreduced" or "reduced", on an Explicit mesh or in `shard_map`."""
-    aval = jax.typeof(array)
     return getattr(aval.sharding.spec, kind) | getattr(aval.manual_axis_type, kind)
 
 
 def check_unreduced(function: str, operands: Operands, is_linear: bool) -> None:
     """Each shard holds one term of an unreduced array, so only a linear function may act on it."""
-    kinds = {(_axes("unreduced", a), jax.typeof(a).dtype) for a in jax.tree.leaves(operands)}
+    kinds = {(_axes("unreduced", t), t.dtype) for t in map(jax.typeof, jax.tree.leaves(operands))}
     if any(axes for axes, _ in kinds) and not (is_linear and len(kinds) == 1):
         unless = " unless all are, along the same axes and in one dtype" if is_linear else ""
         raise TypeError(
@@ -40,12 +40,12 @@ def vary_reduced(operands: Operands) -> Operands:
     return jax.tree.map(cast, operands)
 
 
-def unusual_type(operands: Operands) -> str | None:
+def unusual_type(avals: Iterable[ShapedArray]) -> str | None:
     """Names an operand's type if it needs rules that only JAX's own primitives have."""
-    for array in jax.tree.leaves(operands):
-        if _axes("unreduced", array) or _axes("reduced", array):
+    for aval in avals:
+        if _axes("unreduced", aval) or _axes("reduced", aval):
             return "unreduced or reduced arrays"
-        if is_on_host(array):
+        if aval.memory_space == jax.memory.Space.Host:
             return "arrays in host memory"
     return None
 

@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 import jaxkern
 from jaxkern._core.primitive import Implementation
 from jaxkern.bench import (
+    accelerated,
     convolutions,
     dac,
     grouped,
@@ -286,6 +287,7 @@ SUITES = {
     "spectral": Suite(spectral.quick, spectral.table, lambda: map(spectral.quick, TRAINING)),
     "dac": Suite(None, dac.gpu_table, lambda: [dac.decoder(8, jnp.float32, channels=128)]),
     "hifigan": Suite(None, hifigan.gpu_table, hifigan.cpu_table),
+    "accelerate": Suite(None, accelerated.gpu_table, accelerated.cpu_table),
     "layers": Suite(None, layers.table, lambda: layers.table()[:1]),
     "misaligned": Suite(None, partial(_misaligned_table, 20000), partial(_misaligned_table, 1000)),
     "scaling": Suite(None, partial(_scaling_table, 16), partial(_scaling_table, 2)),

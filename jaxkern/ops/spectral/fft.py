@@ -28,6 +28,11 @@ def rfft(x: Array) -> Array:
     return _rfft_p.bind(x, size=x.shape[-1], transposed=False)
 
 
+def real_bins(size: int) -> np.ndarray:
+    """Whether each bin is its own mirror image."""
+    return 2 * np.arange(size // 2 + 1) % size == 0
+
+
 def _by_products(x: Array) -> Array:
     """Cooley and Tukey's split into columns and rows, as near to a square as the size allows."""
     *leading, size = x.shape
@@ -57,6 +62,9 @@ def _lower(ctx: mlir.LoweringRuleContext, operand: Any, *, size: int, transposed
     f: Any = _by_products if may_hang or is_partitioned(ctx) else jnp.fft.rfft
 
     def transpose(z: Array) -> Array:
+        # At some sizes cuFFT does not ignore the imaginary parts of the bins that are real.
+        is_real = jnp.broadcast_to(real_bins(size), z.shape)
+        z = jnp.where(is_real, z.real.astype(z.dtype), z)
         return jax.linear_transpose(f, ctx.avals_out[0])(z)[0]
 
     return mlir.lower_fun(transpose if transposed else f, multiple_results=False)(ctx, operand)

@@ -12,9 +12,9 @@ from jax import Array, lax
 from jaxkern._core.sharding import result_type, spec_of, with_result_type
 from jaxkern.ops.conv.folding import count_lines, pad_axis
 from jaxkern.ops.snake.resampling import masked
-from jaxkern.ops.spectral.fft import rfft
+from jaxkern.ops.spectral.fft import real_bins, rfft
 from jaxkern.ops.spectral.spec import Framing, Magnitudes
-from jaxkern.ops.spectral.windows import window_rows
+from jaxkern.ops.spectral.windows import for_each_frame
 
 
 def stft_type(x: Any, *_: Any, framing: Framing) -> Any:
@@ -88,12 +88,12 @@ def _stft(framing: Framing, x: Array, windows: Array, lengths: Array | None = No
     if lengths is not None:
         frames = masked(frames, _count_frames(lengths, framing))
     if framing.is_inverse:
-        windows = windows[window_rows(windows.shape[0], framing.frames)]
+        windows = for_each_frame(windows, framing.frames)
     z = rfft(frames * jnp.broadcast_to(windows, frames.shape))
     if not framing.is_inverse:
         return z
-    has_mirror = 2 * np.arange(framing.bins) % framing.n_fft != 0
-    return z.conj() * jnp.broadcast_to(np.where(has_mirror, 1, 0.5).astype(z.dtype), z.shape)
+    shares = np.where(real_bins(framing.n_fft), 0.5, 1).astype(z.dtype)
+    return z.conj() * jnp.broadcast_to(shares, z.shape)
 
 
 def _count_frames(lengths: Array, framing: Framing) -> Array:

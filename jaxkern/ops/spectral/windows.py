@@ -28,22 +28,24 @@ def as_window(window: Any, n_fft: int) -> Any:
 
 def synthesis_windows(window: Any, framing: Framing, dtype: DTypeLike) -> Array:
     """`[rows, n_fft]`: what a frame's transposed transform is multiplied by, so that the frames add
-    up to the wave. The frames near the ends have rows of their own, as in `window_rows`."""
+    up to the wave. The frames near the ends have rows of their own, as in `for_each_frame`."""
     xp, short = window.__array_namespace__(), _shortened(framing)
     if not isinstance(short.frames, int):
         xp, window = jnp, jnp.asarray(window, dtype)
     window = window.astype(np.float64 if xp is np else dtype)
     envelope, is_lost = _envelope(window, short)
-    positions = xp.arange(short.frames)[:, None] * short.hop + xp.arange(short.n_fft)[None]
-    divisor = xp.where(envelope > 0, envelope, 1)[positions]  # where the padding is, it may be 0
+    envelope = xp.where(envelope > 0, envelope, 1)  # where the padding is, it may be 0
+    pieces = [envelope[n : n + short.frames] for n in range(-(-short.n_fft // short.hop))]
+    divisor = xp.concatenate(pieces, 1)[:, : short.n_fft]
     windows = 2 / short.n_fft * window[None] / divisor
     return jnp.asarray(xp.where(is_lost.any(), np.nan, 1).astype(window.dtype) * windows, dtype)
 
 
-def window_rows(rows: Any, frames: Any) -> Array:
-    """For each frame, its row of `synthesis_windows`."""
-    frame, middle = jnp.arange(frames), rows // 2
-    return jnp.where(frame < middle, frame, jnp.maximum(frame - (frames - rows), middle))
+def for_each_frame(windows: Array, frames: Any) -> Array:
+    """Its row of `synthesis_windows`. A gather's gradient would not repeat its bits on a GPU."""
+    frame, rows = jnp.arange(frames), windows.shape[0]
+    row = jnp.where(frame < rows // 2, frame, jnp.maximum(frame - (frames - rows), rows // 2))
+    return jnp.matmul(jax.nn.one_hot(row, rows, dtype=windows.dtype), windows, precision="highest")
 
 
 def check_invertible(window: Any, framing: Framing) -> None:
@@ -68,7 +70,8 @@ def _shortened(framing: Framing) -> Framing:
 
 
 def _envelope(window: Any, framing: Framing) -> tuple[Any, Any]:
-    """The sum of the frames' squared windows, and where it leaves out a sample that is returned."""
+    """The sum of the frames' squared windows, in rows of one hop; and which of the samples that
+    are returned it leaves out."""
     xp, hop = window.__array_namespace__(), framing.hop
     pieces = xp.pad(window**2, (0, -framing.n_fft % hop)).reshape(-1, hop)
     frame = xp.arange(framing.frames + len(pieces) - 1)[:, None] - xp.arange(len(pieces))[None]
@@ -77,4 +80,4 @@ def _envelope(window: Any, framing: Framing) -> tuple[Any, Any]:
     envelope = sums.reshape(-1)[: framing.span]
     sample = xp.arange(framing.span) - framing.padding
     is_returned = (sample >= 0) & (sample < framing.samples)
-    return envelope, is_returned & ~(envelope > LEAST_ENVELOPE * envelope.max())
+    return sums, is_returned & ~(envelope > LEAST_ENVELOPE * envelope.max())

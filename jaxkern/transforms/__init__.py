@@ -1,0 +1,1 @@
+"""Functions of functions, which read a program as a graph and rewrite it."""

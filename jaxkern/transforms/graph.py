@@ -1,0 +1,249 @@
+"""A jaxpr as a graph that can be matched against, edited and run.
+
+Plain `jit` calls are inlined, so that a pattern may cross them. Every other equation is one node,
+whatever programs it holds. Nothing here recurses along the graph, so it may be of any length.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn, Literal
+
+from jaxkern._core.arguments import is_concrete
+from jaxkern.transforms.scalars import fold_scalars, scalar_of
+from jaxkern.transforms.source import is_user_code
+
+
+@dataclass(eq=False)
+class Value:
+    """An array of the program.
+
+    Attributes:
+        node: The one that computes it. An argument and a constant have none.
+        known: A constant's array, which may be a tracer of some outer transform.
+        scalar: The number in all of its elements, if that is plain to see.
+        users: How many times each live node reads it.
+    """
+
+    aval: Any
+    node: "Node | None" = None
+    known: Any = None
+    scalar: float | None = None
+    users: Counter["Node"] = field(default_factory=Counter)
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return self.aval.shape
+
+    @property
+    def dtype(self) -> Any:
+        return self.aval.dtype
+
+    @property
+    def sole_user(self) -> "Node | None":
+        return next(iter(self.users)) if len(self.users) == 1 == self.users.total() else None
+
+    def made_by(self, *names: str) -> "Node | None":
+        return self.node if self.node and self.node.name in names else None
+
+
+class Op(Protocol):
+    """What a rewrite puts in an equation's place."""
+
+    @property
+    def inputs(self) -> Sequence[Value]: ...
+
+    def __call__(self, arrays: Sequence[Any], node: "Node") -> Sequence[Any]: ...
+
+
+@dataclass(eq=False)
+class Node:
+    """`eqn`, or else the `op` that has taken its place. `index` is its place in the program."""
+
+    eqn: Any
+    inputs: Sequence[Value]
+    source: Any
+    index: int
+    outputs: Sequence[Value] = ()
+    op: Op | None = None
+    is_live: bool = True
+
+    @property
+    def name(self) -> str:
+        return self.eqn.primitive.name if self.eqn and not self.op else ""
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return self.eqn.params
+
+    @property
+    def output(self) -> Value:
+        return self.outputs[0]
+
+    @contextmanager
+    def context(self) -> Iterator[None]:
+        """The names, source line, mesh and metadata that the equation was traced with."""
+        names = source_info_util.current_name_stack() + self.source.name_stack
+        with (
+            source_info_util.user_context(self.source.traceback, name_stack=names),
+            self.eqn.ctx.manager,
+        ):
+            yield
+
+    def run(self, arrays: Sequence[Any]) -> Sequence[Any]:
+        with self.context():
+            return self.op(arrays, self) if self.op else bind(self.eqn, arrays, self.params)
+
+
+def bind(eqn: JaxprEqn, arrays: Sequence[Any], params: dict[str, Any]) -> Sequence[Any]:
+    results = eqn.primitive.bind(*arrays, **eqn.primitive.get_bind_params(params))
+    return results if eqn.primitive.multiple_results else [results]
+
+
+class Graph:
+    """Its nodes are in the program's order. A node dies with its last user, unless it has effects.
+
+    Args:
+        jaxpr: Open or closed.
+        inlines: Whether to inline `jit` calls.
+    """
+
+    def __init__(self, jaxpr: Any, *, inlines: bool = True) -> None:
+        self._nodes: list[Node] = []
+        self._inlines = inlines
+        self.inputs = [Value(var.aval) for var in getattr(jaxpr, "jaxpr", jaxpr).invars]
+        self.outputs = self._read(jaxpr, self.inputs, None, False)
+        _use(Node(None, self.outputs, None, len(self._nodes)))
+        for node in reversed(self._nodes):
+            if _is_needed(node):
+                _use(node)
+            else:
+                node.is_live = False
+
+    def __iter__(self) -> Iterator[Node]:
+        return (node for node in self._nodes if node.is_live)
+
+    def run(self, *arrays: Any) -> list[Any]:
+        return _run(list(self), dict(zip(self.inputs, arrays, strict=True)), self.outputs)
+
+    def _read(
+        self, jaxpr: Any, inputs: Sequence[Value], call: Any, is_library: bool
+    ) -> list[Value]:
+        """`call` is the source of the call that is being inlined."""
+        constants = map(_constant, getattr(jaxpr, "consts", ()))
+        jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
+
+        def read(atom: Any) -> Value:
+            return _constant(atom.val, atom.aval) if isinstance(atom, Literal) else values[atom]
+
+        for eqn in jaxpr.eqns:
+            operands, source = list(map(read, eqn.invars)), eqn.source_info
+            if call:  # a library's jitted function keeps the traceback of whoever called it first
+                names = call.name_stack + source.name_stack
+                source = (call if is_library else source).replace(name_stack=names)
+            if self._inlines and _is_plain_call(eqn):
+                body = eqn.params["jaxpr"]
+                is_users = is_user_code(body.jaxpr.debug_info.func_filename or "")
+                results = self._read(body, operands, source, not is_users)
+            else:
+                node = Node(eqn, operands, source, len(self._nodes))
+                node.outputs = results = [Value(var.aval, node) for var in eqn.outvars]
+                if len(results) == 1:
+                    results[0].scalar = fold_scalars(eqn, [each.scalar for each in operands])
+                self._nodes.append(node)
+            values.update(zip(eqn.outvars, results, strict=True))
+        return list(map(read, jaxpr.outvars))
+
+
+def rewrite(node: Node, op: Op) -> None:
+    """Has `op` give the node's results. What only the old equation needed dies."""
+    old, node.op, node.inputs = node.inputs, op, list(op.inputs)
+    _use(node)
+    released = [(node, value) for value in old]
+    while released:
+        user, value = released.pop()
+        value.users[user] -= 1
+        if not value.users[user]:
+            del value.users[user]
+        if (source := value.node) and source.is_live and not _is_needed(source):
+            source.is_live = False
+            released += [(source, each) for each in source.inputs]
+
+
+def as_function(result: Value, *inputs: Value) -> Callable[..., Any]:
+    """Computes `result` from `inputs`, as the graph does now. Later rewrites do not change it."""
+    nodes = [replace(node) for node in _ancestors(result, inputs)]
+    return lambda *arrays: _run(nodes, dict(zip(inputs, arrays, strict=True)), [result])[0]
+
+
+def evaluate_constant(value: Value, most: int = 500) -> np.ndarray | None:
+    """Its array, if at most so many pure equations compute that from constants."""
+    nodes = _ancestors(value, (), most)
+    sources = [value, *(each for node in nodes for each in node.inputs)]
+    is_constant = all(v.node or (v.known is not None and is_concrete(v.known)) for v in sources)
+    if len(nodes) > most or not is_constant or any(node.eqn.effects for node in nodes):
+        return None
+    if not all(isinstance(size, int) for each in sources for size in each.shape):
+        return None
+    with jax.ensure_compile_time_eval():
+        (array,) = _run(nodes, {}, [value])
+    return np.asarray(array) if is_concrete(array) else None
+
+
+def _constant(array: Any, aval: Any = None) -> Value:
+    return Value(aval or jax.typeof(array), known=array, scalar=scalar_of(array))
+
+
+def _is_plain_call(eqn: JaxprEqn) -> bool:
+    """Whether it is a `jit` that says nothing about shardings, layouts, donation or compiling."""
+    if eqn.primitive.name != "jit":
+        return False
+    p = eqn.params
+    shardings = *p["in_shardings"], *p["out_shardings"]
+    return (
+        not any(isinstance(each, jax.sharding.Sharding) for each in shardings)
+        and not any(
+            (*p["in_layouts"], *p["out_layouts"], *p["donated_invars"], p["compiler_options_kvs"])
+        )
+        and all(each.ctx == eqn.ctx for each in p["jaxpr"].eqns)
+    )
+
+
+def _use(node: Node) -> None:
+    for value in node.inputs:
+        value.users[node] += 1
+
+
+def _is_needed(node: Node) -> bool:
+    return bool(node.eqn.effects) or any(value.users for value in node.outputs)
+
+
+def _ancestors(value: Value, inputs: Sequence[Value], most: float = np.inf) -> list[Node]:
+    """In order. It stops at `inputs`, and once it has found more than `most`."""
+    found: set[Node] = set()
+    pending = [value]
+    while pending and len(found) <= most:
+        if (each := pending.pop()) not in inputs and each.node and each.node not in found:
+            found.add(each.node)
+            pending += each.node.inputs
+    return sorted(found, key=lambda node: node.index)
+
+
+def _run(nodes: Sequence[Node], arrays: dict[Value, Any], results: Iterable[Value]) -> list[Any]:
+    """It lets go of each array after its last use, which matters outside `jit`."""
+    last_user: dict[Value, Any] = {value: node for node in nodes for value in node.inputs}
+    last_user |= dict.fromkeys(results)
+    for node in nodes:
+        outputs = node.run([arrays.get(value, value.known) for value in node.inputs])
+        arrays.update(zip(node.outputs, outputs, strict=True))
+        for value in node.inputs:
+            if last_user[value] is node:
+                arrays.pop(value, None)
+    return [arrays.get(value, value.known) for value in results]
