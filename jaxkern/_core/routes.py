@@ -1,4 +1,4 @@
-"""Tells `explain` which way each op went, kernel or formula, while a program is traced and lowered."""
+"""Records for `explain` whether each op takes its kernel, as a program is traced and lowered."""
 
 from collections import defaultdict
 from collections.abc import Iterator

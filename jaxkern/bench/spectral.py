@@ -68,7 +68,7 @@ def log_mel(waves: Waves, mels: int, mode: Mode) -> Case:
     return Case(
         f"log-mel of {waves.label(mels)}", function, [waves.wave], mode,
         traffic=wave + result if mode == "forward" else 3 * wave + 2 * result,
-        implementation=None, tolerance=0.05,  # the slope of a bin near zero is ill-conditioned
+        implementation=None, tolerance=2e-3,  # the slope of a bin near zero is ill-conditioned
         resized=lambda resize: log_mel(waves.resized(resize), mels, mode),
     )  # fmt: skip
 
@@ -86,7 +86,7 @@ def mel_loss(clips: int, samples: int) -> Case:
 
     wave = Input((clips, samples), jnp.float32)
     label = f"L1 loss of two {list(wave.shape)} at {len(SCALES)} scales"
-    return Case(label, function, [wave, wave], TRAINING[1], implementation=None, tolerance=0.05)
+    return Case(label, function, [wave, wave], TRAINING[1], implementation=None, tolerance=0.02)
 
 
 def stft(waves: Waves) -> Case:

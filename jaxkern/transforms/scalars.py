@@ -30,7 +30,7 @@ def scalar_of(array: Any) -> float | None:
 
 def fold_scalars(eqn: JaxprEqn, operands: Sequence[float | None]) -> float | None:
     """The equation's one result, rounded to its floating dtype."""
-    if eqn.primitive.name in ("broadcast_in_dim", "pvary", "reshape"):
+    if eqn.primitive.name in ("broadcast_in_dim", "pvary", "reshape", "reshard"):
         return operands[0]
     if None in operands or not (fold := _FOLDED.get(eqn.primitive.name)):
         return None

@@ -1,6 +1,6 @@
 """Traces one call of a function, whatever its arguments and results are.
 
-The arguments are closed over, so each stays what it was: a flag, a string, a NumPy array or a tracer.
+The arguments are closed over, so each stays what it was: a flag, a NumPy array or a tracer.
 """
 
 import sys
@@ -17,7 +17,7 @@ def trace_call(
     """A jaxpr of no arguments, and what turns its results into the call's."""
     modules = _Modules((f, args, kwargs))
     leaves: list[Any] = []
-    trees = []
+    trees: list[Any] = []
 
     def call() -> list[Any]:
         result, updates = modules.call()
@@ -43,14 +43,15 @@ def _is_traced(leaf: Any) -> bool:
 
 
 class _Modules:
-    """The Flax NNX objects of a call. They refuse to change under a trace that did not make them, so
-    the call gets copies, and what changes in those is written back."""
+    """The Flax NNX objects of a call. They refuse to change under a trace that did not make them,
+    so the call gets copies, and what changes in those is written back."""
 
     def __init__(self, call: tuple[Any, Any, Any]) -> None:
         self._nnx: Any = sys.modules.get("flax.nnx")
         f, args, kwargs = self._call = call
         self._is_method = isinstance(f, MethodType)
         self._leaves: list[Any] = []
+        self._tree: Any = None
         if self._nnx:
             owner = f.__self__ if self._is_method else f
             self._leaves, self._tree = jax.tree.flatten((owner, args, kwargs), self._is_module)

@@ -293,7 +293,7 @@ def test_no_pass_is_left_between_the_kernels(rng):
 
 
 def random_network(rng):
-    """Steps that read any earlier signal, so that values are shared, among layers and look-alikes."""
+    """Layers and look-alikes. Each step may read any earlier signal, so values are shared."""
 
     def pick(choices):
         return choices[rng.integers(len(choices))]

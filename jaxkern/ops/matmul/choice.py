@@ -1,4 +1,4 @@
-"""Which products `implementation=None` gives to the Hopper kernel. docs/matmul.md has the table."""
+"""Which products `implementation=None` gives to the Hopper kernel."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""`accelerate`, which puts a function's layers on our kernels, and `explain`, which reports on it."""
+"""`accelerate`, which puts a function's layers on our kernels, and `explain`, its report."""
 
 import functools
 from collections.abc import Callable
@@ -54,19 +54,20 @@ def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
 
     Returns:
         A list that prints as a table. It has a row for each convolution, product and op of ours,
-        with the strings `source`, `layer`, `fused`, `runs` and `why`. `runs` names the kernels, or is
-        "formula" for our own plain JAX, or "unchanged".
+        with the strings `source`, `layer`, `fused`, `runs` and `why`. `runs` names the kernels, or
+        is "formula" for our own plain JAX, or "unchanged".
 
     >>> import jax.numpy as jnp
     >>> [row.layer for row in explain(jnp.matmul, jnp.ones((2, 3)), jnp.ones((3, 4)))]
     ['product float32[2,3] by [3,4]']
     """
-    leaves, tree = jax.tree.flatten((args, kwargs))
+    leaves = jax.tree.leaves(call := (args, kwargs))
     arrays = {n: x for n, x in enumerate(leaves) if hasattr(x, "shape") and hasattr(x, "dtype")}
     reporter = Reporter()
 
     def program(arrays: dict[int, Any]) -> list[Any]:
-        jaxpr, _ = trace_call(f, *tree.unflatten(arrays.get(*each) for each in enumerate(leaves)))
+        traced = [arrays.get(*each) for each in enumerate(leaves)]
+        jaxpr, _ = trace_call(f, *jax.tree.unflatten(jax.tree.structure(call), traced))
         return Rewriter(reporter).run(jaxpr, inlines=True)
 
     with routes.recording(LAYER_SCOPE) as log:

@@ -1,7 +1,7 @@
 """Recognises activations in any spelling, by their algebra.
 
-A few elementwise equations of one array are expanded to a polynomial in x and in functions of x, for
-negative x and for positive x. Those are compared with the expansions of the activations that we have.
+A few elementwise equations of one array are expanded to a polynomial in x and in functions of x,
+for negative x and for positive x. Those are compared with the polynomials of our activations.
 """
 
 import math
@@ -9,10 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 
-from jaxkern.ops.activations import JAX_ACTIVATIONS, Activation
+from jaxkern.ops.activations import Activation
 from jaxkern.transforms.accelerate import polynomials as poly
 from jaxkern.transforms.accelerate.polynomials import Polynomial, Unknown, X
 from jaxkern.transforms.accelerate.views import IDENTITIES
@@ -20,18 +19,14 @@ from jaxkern.transforms.graph import Graph, Node, Value, as_function
 
 MAX_NODES = 20
 CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
-OTHER_SPELLINGS: list[tuple[str, Callable[[Any], Any]]] = [
-    ("sigmoid", lambda x: 1 / (1 + jnp.exp(-x))),
-    ("silu", lambda x: x / (1 + jnp.exp(-x))),
-]
 
 
 class Match(NamedTuple):
     """`result` is the activation of `x`.
 
     Attributes:
-        original: Computes it as the program does, if its derivative is not ours: the program may have
-            a rule of its own, or another slope at zero, as `jnp.maximum(x, 0)` has.
+        original: Computes it as the program does, if its derivative is not ours: the program may
+            have a rule of its own, or another slope at zero, as `jnp.maximum(x, 0)` has.
     """
 
     activation: Activation
@@ -96,10 +91,11 @@ def _match(nodes: Sequence[Node], x: Value) -> Match | None:
         return None
     if all(not monomial for monomial, _ in form.at_nan):  # it hides a NaN, and ours do not
         return None
-    tolerance = 4 * float(jnp.finfo(x.dtype).eps)
-    for activation, ours in _candidates(form):
-        if poly.is_close(form[:2], ours[:2], tolerance):
-            is_ours = not form.has_own_rule and poly.is_close(form.at_zero, ours.at_zero, tolerance)
+    tolerance = max(float(jnp.finfo(x.dtype).eps), 5e-7)  # for constants that were rounded
+    for activation, negative, positive in _candidates(form):
+        if poly.is_close((form.negative, form.positive), (negative, positive), tolerance):
+            at_zero = form.positive if activation.name == "leaky_relu" else form.negative
+            is_ours = not form.has_own_rule and form.at_zero == at_zero
             return Match(activation, x, result, None if is_ours else as_function(result, x))
     return None
 
@@ -120,20 +116,40 @@ class _Form(NamedTuple):
         return cls(a, b, c, d, expansions[0].has_own_rule)
 
 
-def _candidates(form: _Form) -> Iterator[tuple[Activation, _Form]]:
+def _candidates(form: _Form) -> Iterator[tuple[Activation, Polynomial, Polynomial]]:
+    """Each of ours, for negative x and for positive x."""
     if (slope := poly.slope(form.negative)) not in (None, 0, 1):
-        yield Activation("leaky_relu", slope), _Form(form.negative, X, X, X)
-    yield from _known_forms()
+        yield Activation("leaky_relu", slope), form.negative, X
+    yield from _fixed_activations()
 
 
 @cache
-def _known_forms() -> list[tuple[Activation, _Form]]:
-    forms = []
-    for name, f in [*JAX_ACTIVATIONS.items(), *OTHER_SPELLINGS]:
-        graph = Graph(jax.make_jaxpr(f)(jax.ShapeDtypeStruct((2,), jnp.float32)))
-        nodes = [node for node in graph if node.output.scalar is None]
-        forms.append((Activation.checked(name), _Form.of(nodes, graph.inputs[0])))
-    return forms
+def _fixed_activations() -> list[tuple[Activation, Polynomial, Polynomial]]:
+    one = poly.constant(1)
+
+    def sigmoids(factor: float) -> list[Polynomial]:
+        exponential = poly.function("exp", poly.scaled(X, -factor))
+        logistic = poly.function("logistic", poly.scaled(X, factor))
+        return [logistic, poly.reciprocal(poly.add(one, exponential))]
+
+    def gelu(step: Polynomial) -> Polynomial:
+        return poly.multiply(poly.scaled(X, 0.5), poly.add(one, step))
+
+    cubic = poly.scaled(poly.add(X, poly.scaled(poly.power(X, 3), 0.044715)), (2 / math.pi) ** 0.5)
+    smooth = {
+        "tanh": [poly.function("tanh", X)],
+        "sigmoid": sigmoids(1),
+        "silu": [poly.multiply(X, each) for each in sigmoids(1)],
+        "quick_gelu": [poly.multiply(X, each) for each in sigmoids(1.702)],
+        "gelu_tanh": [gelu(poly.function("tanh", cubic))],
+        "gelu_erf": [gelu(poly.erf(poly.scaled(X, 0.5**0.5)))],
+    }
+    return [
+        *((Activation(name), each, each) for name in smooth for each in smooth[name]),
+        (Activation("relu"), (), X),
+        (Activation("squared_relu"), (), poly.power(X, 2)),
+        (Activation("elu"), poly.add(poly.function("exp", X), poly.constant(-1)), X),
+    ]
 
 
 class _Expansion:

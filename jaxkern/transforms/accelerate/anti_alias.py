@@ -1,7 +1,7 @@
 """The rule for an anti-aliased Snake, as ports of BigVGAN write it.
 
-That is edge padding, an upsampling filter, a trim, the Snake, edge padding and a downsampling filter.
-Both filters must be constants, and the same for all channels.
+That is edge padding, an upsampling filter, a trim, the Snake, edge padding and a downsampling
+filter. Both filters must be constants, and the same for all channels.
 """
 
 from collections.abc import Sequence
@@ -44,10 +44,10 @@ class AntiAliasedSnake:
 
     def __call__(self, arrays: Sequence[Any], node: Node) -> list[Array]:
         snake = self.snake.argument(dict(zip(self.inputs, arrays, strict=True)).__getitem__)
+        x = self.x.to_ours(arrays[0], self.rank).astype(self.y.value.dtype)
         y = anti_alias_snake(
-            self.x.to_ours(arrays[0], self.rank).astype(self.y.value.dtype), snake.alpha, snake.beta,
-            up_ratio=self.ratio, down_ratio=self.ratio, up_filter=self.up_filter,
-            down_filter=self.down_filter,
+            x, snake.alpha, snake.beta, up_ratio=self.ratio, down_ratio=self.ratio,
+            up_filter=self.up_filter, down_filter=self.down_filter,
         )  # fmt: skip
         return [self.y.from_ours(y)]
 
@@ -74,10 +74,9 @@ def recognise(node: Node) -> None:
         return
     up, gain = found
     x = _before_edges(up, up.window.taps - 1 - (up.window.taps - ratio) // 2)
-    steps = x and x.shape(up.rank)[TIME]
     if not x or up.rank != down.rank or x.shape(up.rank) != down.y.shape(down.rank):
         return
-    if signal.shape(down.rank)[TIME] != steps * ratio:
+    if signal.shape(down.rank)[TIME] != x.shape(up.rank)[TIME] * ratio:
         return
     up_filter, down_filter = _constant_filter(up), _constant_filter(down)
     if up_filter is not None and down_filter is not None:
@@ -115,7 +114,8 @@ def _before_edges(layer: Convolution, before: int) -> View | None:
 
 def _upsampling_before(signal: View, ratio: int) -> tuple[Convolution, float] | None:
     """With the trims that follow it, and the constant factor."""
-    value, gain, trims = signal.value, 1.0, []
+    value, gain = signal.value, 1.0
+    trims: list[Node] = []
     for _ in range(MAX_STEPS_BETWEEN):
         if not (node := value.node):
             break
@@ -128,7 +128,7 @@ def _upsampling_before(signal: View, ratio: int) -> tuple[Convolution, float] | 
                 break
             for trim in reversed(trims):
                 up = up and up.trimmed(trim)
-            return up and (up, gain)
+            return (up, gain) if up else None
         if slice_along(node, signal.axis(TIME)):
             value, trims = node.inputs[0], [*trims, node]
         elif node.name == "mul" and (constants := [v for v in node.inputs if v.scalar]):

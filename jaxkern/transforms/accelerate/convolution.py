@@ -205,8 +205,9 @@ def _kernel_view(
 def _read_window(node: Node, taps: Any, stride: str, dilation: str) -> Window:
     p, time = node.params, _find_time(node)
     before = p["padding"][time][0]
-    steps = (int(p[name][time]) for name in (stride, "lhs_dilation", dilation))
-    return Window(taps, *steps, int(before) if isinstance(before, np.integer) else before)  # type: ignore[call-arg]
+    step, upsampling, spacing = (int(p[name][time]) for name in (stride, "lhs_dilation", dilation))
+    before = int(before) if isinstance(before, np.integer) else before
+    return Window(taps, step, upsampling, spacing, before)
 
 
 def _read_lax(node: Node) -> Convolution:

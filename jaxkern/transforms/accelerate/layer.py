@@ -4,6 +4,7 @@ equations that follow."""
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import compress
 from typing import Any, Self
 
 import jax
@@ -26,7 +27,7 @@ class FusedLayer:
     Attributes:
         rank: Of x and y, in our order of axes.
         origin: The node of the sums.
-        original: The program's own form of the activation, if that has another derivative than ours.
+        original: The program's own form of the activation, if its derivative is not ours.
             Nothing follows it in the layer.
     """
 
@@ -82,11 +83,9 @@ class FusedLayer:
 
         def jvp(primals: Any, tangents: Any) -> Any:
             live = tuple(type(each) is not SymbolicZero for each in tangents)
-            chosen = (
-                [x for x, flag in zip(xs, live, strict=True) if flag] for xs in (primals, tangents)
-            )
             apart: Any = partial(self._run, True)
-            return jax.jvp(restrict(apart, primals, live), *chosen)
+            chosen = list(compress(primals, live))
+            return jax.jvp(restrict(apart, primals, live), chosen, list(compress(tangents, live)))
 
         fused = jax.custom_jvp(partial(self._run, False))
         fused.defjvp(jvp, symbolic_zeros=True)

@@ -48,7 +48,7 @@ class Linear(FusedLayer):
             return linear_glu(x, w, bias=bias, gate_first=self.gate == "first", **options)
         return linear_glu(
             x, value.w.to_ours(read(value.w.value), 2), w_gate=w, gate_bias=bias,
-            bias=value.bias and self.as_vector(read(value.bias)), **options,
+            bias=self.as_vector(read(value.bias)) if value.bias else None, **options,
         )  # fmt: skip
 
     def as_vector(self, bias: Array) -> Array:

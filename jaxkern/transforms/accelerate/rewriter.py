@@ -62,7 +62,7 @@ class Rewriter:
     def _body(self, jaxpr: Any) -> "_Body | None":
         if jaxpr not in self._bodies:
             graph = self._rewritten(jaxpr)
-            self._bodies[jaxpr] = graph and _Body(graph, isinstance(jaxpr, ClosedJaxpr))
+            self._bodies[jaxpr] = _Body(graph, isinstance(jaxpr, ClosedJaxpr)) if graph else None
         return self._bodies[jaxpr]
 
 

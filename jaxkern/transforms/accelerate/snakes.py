@@ -1,4 +1,4 @@
-"""Recognises `x + sin(alpha * x) ** 2 / divisor`, for any alpha and divisor of the channels alone."""
+"""Recognises `x + sin(alpha * x) ** 2 / divisor`, with an alpha and a divisor for each channel."""
 
 import math
 from collections.abc import Iterator
@@ -48,7 +48,7 @@ class SnakeMatch(NamedTuple):
 
 
 def snake_before(result: View) -> SnakeMatch | None:
-    """Its x may be narrower than its arithmetic, as when float32 parameters meet a 16-bit signal."""
+    """Its x may be narrower than it, as when float32 parameters meet a 16-bit signal."""
     axis = result.axis(CHANNELS)
     if not (node := result.value.made_by("add")) or result.value.dtype.itemsize > 4:
         return None

@@ -1,7 +1,7 @@
 """Follows an array's axes through transposes, and through reshapes that only add or drop a 1.
 
-Our ops take a fixed order of axes, with the channels last. `Axes` gives, for each axis of one of the
-user's arrays, its place in that order, counted from the end. An axis of size 1 has None.
+Our ops take a fixed order of axes, with the channels last. `Axes` gives, for each axis of a
+user's array, its place in that order, counted from the end. An axis of size 1 has None.
 """
 
 from collections.abc import Callable, Sequence
