@@ -1,5 +1,6 @@
 """Records for `explain` whether each op takes its kernel, as a program is traced and lowered."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,7 +19,7 @@ class Route:
 
 @dataclass
 class Log:
-    """An op's route is kept under the last name scope that starts with `prefix`."""
+    """An op's route is kept under the last name scope that is `prefix` and a number."""
 
     prefix: str
     routes: dict[str, Route] = field(default_factory=lambda: defaultdict(Route))
@@ -39,7 +40,7 @@ def recording(prefix: str) -> Iterator[Log]:
 
 def note_scope(name_stack: Any) -> None:
     if log := _log.get():
-        names = [name for name in str(name_stack).split("/") if name.startswith(log.prefix)]
+        names = re.findall(rf"{log.prefix}\d+", str(name_stack))  # also within "jvp(...)"
         log.scope = names[-1] if names else log.scope
 
 

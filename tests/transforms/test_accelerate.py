@@ -110,10 +110,11 @@ def test_a_mesh(arrays, kind, is_manual):
     with jax.set_mesh(batch_mesh(kind)):
         arrays = jax.device_put(arrays, specs)
         assert fused(f, *arrays) == [WHOLE, "leaky_relu"][: 1 + is_manual]
-        step = jax.value_and_grad(lambda x, w: (f(x, w) ** 2).sum(), (0,))
+        step = jax.value_and_grad(lambda x, w: (f(x, w) ** 2).sum(), (0, 1))
         compiled = jax.jit(accelerate(step)).lower(*arrays).compile()
         assert_close(compiled(*arrays), jax.jit(step)(*arrays), TOLERANCE)
         assert "all-gather" not in compiled.as_text()
+        assert "unchanged" not in [row.runs for row in explain(step, *arrays)]
         y = jax.jit(accelerate(f))(*arrays)
         assert y.sharding.is_equivalent_to(arrays[0].sharding, 3)
 

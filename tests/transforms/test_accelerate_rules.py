@@ -181,6 +181,8 @@ LAYERS = {
     "a bias for each step": (lambda x, w, b: conv(x[:, :8], w) + b[:, None], [""]),
     "a wider sum": (lambda x, w, b: conv(x[:1], w) + x, [""]),
     "added to itself": (lambda x, w, b: (lambda y: y + y)(conv(x, w)), [""]),
+    "one channel": (lambda x, w, b: conv(x[..., :1], w[:, :1, :1]) + b[0], ["bias"]),
+    "one long filter": (lambda x, w, b: jnp.convolve(x.ravel(), w[0, :3].repeat(3)) + b[0], [""]),
     "a value with another user": (kept, ["bias"]),
     "ours": (
         lambda x, w, b: x + nn.elu(jaxkern.conv1d(nn.relu(x), w) + b),

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxkern._core.broadcasting import broadcast_to
 from jaxkern._core.dtypes import KERNEL_FLOATS
 from jaxkern.ops.conv.apply import convolve
-from jaxkern.ops.conv.kernels import dense
+from jaxkern.ops.conv.kernels import dense, depthwise
 from jaxkern.ops.conv.layer import Layer, Operands
 from jaxkern.ops.conv.snake import Snake
 from jaxkern.ops.conv.window import Window
@@ -123,7 +124,8 @@ class KernelGradient:
             )  # fmt: skip
 
         zeros = jnp.zeros_like(arrays[0], shape=self.kernel.shape(3))
-        return [self.kernel.from_ours(jax.vjp(layer, zeros)[1](g)[0])]
+        y, pull_back = jax.vjp(layer, zeros)
+        return [self.kernel.from_ours(pull_back(broadcast_to(g, jax.typeof(y)))[0])]
 
     def describe(self) -> str:
         rank = len(self.kernel.axes)
@@ -164,11 +166,26 @@ def obstacle(node: Node) -> str | None:
         return f"there is no kernel from {node.inputs[0].dtype} to {node.output.dtype}"
     if any(value.aval.size == 0 for value in values):
         return "it is empty"
-    if p["out_sharding"] or has_unusual_type(*values):
-        return "it has an out_sharding, or arrays that are unreduced or in host memory"
+    if has_unusual_type(*values):
+        return "its arrays are unreduced, reduced or in host memory"
     if p["feature_group_count" if _is_gradient(node) else "batch_group_count"] > 1:
         return "it has batch groups"
+    if _is_one_long_filter(node):
+        return "it is one long filter, which leaves tensor cores idle"
     return None
+
+
+def _is_one_long_filter(node: Node) -> bool:
+    """As in `jnp.convolve`."""
+    kernel, axes = _find_kernel(node)
+    is_short = isinstance(taps := kernel.aval.size, int) and taps <= depthwise.MAX_TAPS
+    return kernel.shape[axes[0]] == kernel.shape[axes[1]] == 1 and not is_short
+
+
+def _find_kernel(node: Node) -> tuple[Value, Sequence[int]]:
+    """The weights or their gradient, with lax's order of its axes."""
+    _, of_rhs, of_result = node.params["dimension_numbers"]
+    return (node.output, of_result) if _is_gradient(node) else (node.inputs[1], of_rhs)
 
 
 def _is_gradient(node: Node) -> bool:
@@ -178,12 +195,11 @@ def _is_gradient(node: Node) -> bool:
 
 def _find_time(node: Node) -> int | None:
     """The one spatial axis along which it does anything."""
-    p, (_, of_rhs, of_result) = node.params, node.params["dimension_numbers"]
-    taps, axes = (node.output, of_result) if _is_gradient(node) else (node.inputs[1], of_rhs)
+    p, (kernel, axes) = node.params, _find_kernel(node)
     busy = [
         n
         for n, axis in enumerate(axes[2:])
-        if taps.shape[axis] != 1
+        if kernel.shape[axis] != 1
         or tuple(p["padding"][n]) != (0, 0)
         or {p[name][n] for name in ("window_strides", "lhs_dilation", "rhs_dilation")} != {1}
     ]

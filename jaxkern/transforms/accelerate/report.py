@@ -30,7 +30,7 @@ class Report(list[Row]):
         table = [[each.name for each in fields(Row)], *map(astuple, self)]
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
-        on_kernels = sum(not row.why for row in self)
+        on_kernels = sum(row.runs != "unchanged" and not row.why for row in self)
         return "\n".join([*lines, f"{on_kernels} of {len(self)} layers run wholly on kernels."])
 
 
