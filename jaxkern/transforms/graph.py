@@ -4,6 +4,7 @@ Plain `jit` calls are inlined, so that a pattern may cross them. Every other equ
 whatever programs it holds. Nothing here recurses along the graph, so it may be of any length.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,11 +12,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import jax
-import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
-from jaxkern._core.arguments import is_concrete
 from jaxkern.transforms.scalars import fold_scalars, scalar_of
 from jaxkern.transforms.source import is_user_code
 
@@ -179,22 +178,8 @@ def rewrite(node: Node, op: Op) -> None:
 
 def as_function(result: Value, *inputs: Value) -> Callable[..., Any]:
     """Computes `result` from `inputs`, as the graph does now. Later rewrites do not change it."""
-    nodes = [replace(node) for node in _ancestors(result, inputs)]
+    nodes = [replace(node) for node in ancestors(result, inputs)]
     return lambda *arrays: _run(nodes, dict(zip(inputs, arrays, strict=True)), [result])[0]
-
-
-def evaluate_constant(value: Value, most: int = 500) -> np.ndarray | None:
-    """Its array, if at most so many pure equations compute that from constants."""
-    nodes = _ancestors(value, (), most)
-    sources = [value, *(each for node in nodes for each in node.inputs)]
-    is_constant = all(v.node or (v.known is not None and is_concrete(v.known)) for v in sources)
-    if len(nodes) > most or not is_constant or any(node.eqn.effects for node in nodes):
-        return None
-    if not all(isinstance(size, int) for each in sources for size in each.shape):
-        return None
-    with jax.ensure_compile_time_eval():
-        (array,) = _run(nodes, {}, [value])
-    return np.asarray(array) if is_concrete(array) else None
 
 
 def _constant(array: Any, aval: Any = None) -> Value:
@@ -225,7 +210,7 @@ def _is_needed(node: Node) -> bool:
     return bool(node.eqn.effects) or any(value.users for value in node.outputs)
 
 
-def _ancestors(value: Value, inputs: Sequence[Value], most: float = np.inf) -> list[Node]:
+def ancestors(value: Value, inputs: Sequence[Value], most: float = math.inf) -> list[Node]:
     """In order. It stops at `inputs`, and once it has found more than `most`."""
     found: set[Node] = set()
     pending = [value]

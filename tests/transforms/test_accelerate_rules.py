@@ -7,10 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax, nn
+from jax.sharding import AxisType
 
 import jaxkern
-from accelerated import NWC, assert_same_meaning, coarse, conv, fused, snake
+from accelerated import NWC, TOLERANCE, assert_same_meaning, coarse, conv, fused, snake
 from jaxkern import accelerate, explain, kaiser_sinc_filter
+from subject import batch_mesh
 from support import FUSES, assert_close, count_calls, normal, passes_over_signals
 
 pytestmark = pytest.mark.usefixtures("every_kernel")
@@ -237,6 +239,20 @@ def test_the_anti_aliased_snake(arrays, options, layers):
 
     assert len(explain(layer, *arrays)) == layers
     assert_same_meaning(layer, *arrays)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_constants_are_read_inside_shard_map_and_checkpoint(arrays, kind):
+    def layer(x, kernel, alpha):
+        steps = jnp.zeros_like(x, shape=(1, 24, 8)).at[:, ::2].set(nn.relu(x))
+        return conv(anti_aliased(conv(steps, kernel), alpha), kernel)
+
+    specs, arrays = (jax.P("batch"), jax.P(), jax.P()), (np.tile(arrays[0], (2, 1, 1)), *arrays[1:])
+    f = jax.shard_map(jax.checkpoint(layer), in_specs=specs, out_specs=specs[0])
+    with jax.set_mesh(batch_mesh(kind)):
+        arrays = jax.device_put(arrays, specs)
+        assert fused(f, *arrays) == ["relu before", "anti-aliased Snake before"]
+        assert_close(jax.jit(accelerate(f))(*arrays), jax.jit(f)(*arrays), TOLERANCE)
 
 
 def packed(x, w, b):

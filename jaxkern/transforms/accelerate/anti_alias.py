@@ -20,7 +20,8 @@ from jaxkern.transforms.accelerate.padding import edge_padding
 from jaxkern.transforms.accelerate.prologues import Prologue, TheirSnake
 from jaxkern.transforms.accelerate.snakes import SnakeMatch, snake_before
 from jaxkern.transforms.accelerate.views import TIME, View, slice_along
-from jaxkern.transforms.graph import Node, Value, evaluate_constant, rewrite
+from jaxkern.transforms.constants import evaluate_constant
+from jaxkern.transforms.graph import Node, Value, rewrite
 
 MAX_RATIO, MAX_TAPS = 8, 64  # of our kernels
 MAX_STEPS_BETWEEN = 8  # trims and factors, between the upsampling and the Snake

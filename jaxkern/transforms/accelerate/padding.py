@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxkern.transforms.accelerate.views import TIME, View, slice_along
-from jaxkern.transforms.graph import Node, Value, evaluate_constant
+from jaxkern.transforms.constants import evaluate_constant
+from jaxkern.transforms.graph import Node, Value
 
 
 class Zeros(NamedTuple):

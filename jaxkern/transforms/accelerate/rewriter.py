@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import jax
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
+from jaxkern._core.arguments import is_concrete
 from jaxkern.transforms.accelerate import anti_alias, convolution, product
 from jaxkern.transforms.accelerate.report import Reporter
 from jaxkern.transforms.graph import Graph, Node, Value, bind, rewrite
@@ -22,6 +23,9 @@ RULES: list[Callable[[Node], None]] = [
     product.fuse_gate,
     product.fuse_epilogue,
 ]
+
+# JAX passes the constants of these bodies as operands, one for each of the body's arguments.
+TAKE_CONSTANTS = ("remat2", "checkpoint", "shard_map")
 
 # The parameters that hold the programs to rewrite. Derivative rules and all else stay as they are.
 BODIES = {
@@ -41,12 +45,11 @@ class Rewriter:
         self._bodies: WeakKeyDictionary[Any, _Body | None] = WeakKeyDictionary()
 
     def run(self, jaxpr: ClosedJaxpr, *, inlines: bool) -> list[Any]:
-        graph = self._rewritten(jaxpr, inlines)
+        graph = self._rewritten(Graph(jaxpr, inlines=inlines))
         return graph.run() if graph else jaxpr_as_fun(jaxpr)()
 
-    def _rewritten(self, jaxpr: Any, inlines: bool = True) -> Graph | None:
+    def _rewritten(self, graph: Graph) -> Graph | None:
         """None if no rule applies."""
-        graph = Graph(jaxpr, inlines=inlines)
         for rule in RULES:
             for node in graph:
                 rule(node)
@@ -54,16 +57,28 @@ class Rewriter:
             if self._reporter:
                 self._reporter.add(node)
             originals = {name: node.params[name] for name in BODIES.get(node.name, ())}
-            bodies = jax.tree.map(lambda body: self._body(body) or body, originals)
+            bodies = jax.tree.map(partial(self._body, node), originals)
             if any(isinstance(body, _Body) for body in jax.tree.leaves(bodies)):
                 rewrite(node, _WithBodies(node.inputs, bodies))
         return graph if any(node.op for node in graph) else None
 
-    def _body(self, jaxpr: Any) -> "_Body | None":
-        if jaxpr not in self._bodies:
-            graph = self._rewritten(jaxpr)
-            self._bodies[jaxpr] = _Body(graph, isinstance(jaxpr, ClosedJaxpr)) if graph else None
-        return self._bodies[jaxpr]
+    def _body(self, node: Node, jaxpr: Any) -> Any:
+        """A `_Body`, or `jaxpr` itself if no rule applies."""
+        has_constants = node.name in TAKE_CONSTANTS and any(map(_is_constant, node.inputs))
+        bodies: Any = {} if has_constants else self._bodies
+        if jaxpr not in bodies:
+            graph = Graph(jaxpr)
+            for inner, outer in (
+                zip(graph.inputs, node.inputs, strict=True) if has_constants else ()
+            ):
+                inner.known = outer.known if inner.shape == outer.shape else None
+            is_closed = isinstance(jaxpr, ClosedJaxpr)
+            bodies[jaxpr] = _Body(graph, is_closed) if self._rewritten(graph) else None
+        return bodies[jaxpr] or jaxpr
+
+
+def _is_constant(value: Value) -> bool:
+    return value.known is not None and is_concrete(value.known)
 
 
 @dataclass(frozen=True)
