@@ -12,11 +12,13 @@ from jaxkern._core.broadcasting import with_size
 from jaxkern._core.sharding import joint_spec, result_type, with_result_type
 from jaxkern.ops.snake.resampling import Resampler, hold_last, is_before, resample_with_margins
 
+EPSILON = 1e-9
+
 
 def _activate(u: Array, alpha: Array, beta: Array, log_scale: bool) -> Array:
     if log_scale:
         alpha, beta = jnp.exp(alpha), jnp.exp(beta)
-    return u + 1 / (beta + 1e-9) * jnp.sin(alpha * u) ** 2
+    return u + 1 / (beta + EPSILON) * jnp.sin(alpha * u) ** 2
 
 
 def snake_formula(x: Array, alpha: Array, beta: Array, *, axis: int, log_scale: bool) -> Array:

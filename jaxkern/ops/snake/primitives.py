@@ -19,6 +19,7 @@ from jaxkern.ops.snake.formula import anti_alias_formula, anti_alias_result, sna
 from jaxkern.ops.snake.resampling import Resampler
 
 ANTI_ALIAS = Target("anti_alias_snake")
+MAX_RATIO, MAX_TAPS = 8, 64  # of its kernels
 
 
 def filter_attributes(up: Resampler, down: Resampler) -> dict[str, Any]:
@@ -63,8 +64,10 @@ class _Snake(Op):
 
 class _AntiAliasSnake(_Snake):
     def _uncovered(self, operands: Sequence[Array], attributes: dict[str, Any]) -> str | None:
-        if any(r.ratio > 8 or len(r.taps) > 64 for r in _filters(attributes).values()):
-            return "ratios over 8 or filters over 64 taps"
+        if any(
+            r.ratio > MAX_RATIO or len(r.taps) > MAX_TAPS for r in _filters(attributes).values()
+        ):
+            return f"ratios over {MAX_RATIO} or filters over {MAX_TAPS} taps"
         return super()._uncovered(operands, attributes)
 
     def _results(

@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 
 from jaxkern.ops.snake import anti_alias_snake
+from jaxkern.ops.snake.primitives import MAX_RATIO, MAX_TAPS
 from jaxkern.ops.snake.resampling import kaiser_sinc_filter
 from jaxkern.transforms.accelerate.convolution import Convolution
 from jaxkern.transforms.accelerate.layer import type_name
@@ -23,7 +24,6 @@ from jaxkern.transforms.accelerate.views import TIME, View, slice_along
 from jaxkern.transforms.constants import evaluate_constant
 from jaxkern.transforms.graph import Node, Value, rewrite
 
-MAX_RATIO, MAX_TAPS = 8, 64  # of our kernels
 MAX_STEPS_BETWEEN = 8  # trims and factors, between the upsampling and the Snake
 
 

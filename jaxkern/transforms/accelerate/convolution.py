@@ -94,8 +94,7 @@ class Convolution(FusedLayer):
         if not (ends and self.is_plain and node.output.aval.size != 0):
             return None
         window = replace(self.window, before=self.window.before - ends[0] * self.window.stride)
-        axes = (None if n == 1 else p for p, n in zip(self.y.axes, node.output.shape, strict=True))
-        return replace(self, window=window, y=View(node.output, tuple(axes)))
+        return replace(self, window=window, y=self.y.at(node.output))
 
 
 @dataclass(frozen=True)

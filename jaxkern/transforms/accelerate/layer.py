@@ -116,9 +116,8 @@ class FusedLayer:
     def _with_activation(self) -> Self | None:
         if self.activation or self.residuals or self.scale != 1 or not self.takes("activation"):
             return None
-        if not (match := activation_after(self.y.value)) or not self._shares_context(
-            match.result.node
-        ):
+        match = activation_after(self.y.value)
+        if not match or not self._shares_context(match.result.node):
             return None
         y = self.y.at(match.result)
         return replace(self, y=y, activation=match.activation, original=match.original)
@@ -148,19 +147,16 @@ class FusedLayer:
         if bias := per_channel(other, self.y.axis(CHANNELS)):
             has_room = self.takes("bias") and not (self.bias or self.activation)
             return replace(self, bias=bias) if has_room else None
+        if other.shape != self.y.value.shape or not self.takes("residual"):
+            return None
         residual = self.y.at(other).before()
-        is_whole = other.shape == self.y.value.shape and not residual.value.made_by(
-            "broadcast_in_dim"
-        )
-        if not (is_whole and self.takes("residual")):
+        if residual.value.made_by("broadcast_in_dim"):  # which would have to be written out
             return None
         return replace(self, residuals=(*self.residuals, residual))
 
     def _with_factor(self, node: Node, other: Value) -> Self | None:
-        if not (other.scalar and self.takes("scale")) or (node.name, other) == (
-            "div",
-            node.inputs[0],
-        ):
+        divides_by_y = node.name == "div" and other is node.inputs[0]
+        if divides_by_y or not (other.scalar and self.takes("scale")):
             return None
         scale = self.scale * (other.scalar if node.name == "mul" else 1 / other.scalar)
         return replace(self, scale=scale) if 2**-100 < abs(scale) < 2**100 else None

@@ -18,11 +18,10 @@ class Zeros(NamedTuple):
 
 
 class Edges(NamedTuple):
-    """The first and the last step of x, so many times more."""
+    """x between repeats of its first and its last step. `before` counts those of the first."""
 
     x: Value
     before: int
-    after: int
 
 
 def zero_padding(padded: View) -> Zeros | None:
@@ -33,8 +32,7 @@ def zero_padding(padded: View) -> Zeros | None:
     if not found or found[0].aval.size == 0:
         return None
     x, before, spacing = found
-    axes = tuple(None if n == 1 else place for place, n in zip(padded.axes, x.shape, strict=True))
-    return Zeros(View(x, axes), before, spacing)
+    return Zeros(padded.at(x), before, spacing)
 
 
 def _read_pad(node: Node, time: int) -> tuple[Value, int, int] | None:
@@ -77,7 +75,7 @@ def edge_padding(padded: Value, time: int) -> Edges | None:
     steps = x.shape[time]
     if _repeated_step(first, time) != (x, 0) or _repeated_step(last, time) != (x, steps - 1):
         return None
-    return Edges(_before_empty_joins(x), first.shape[time], last.shape[time])
+    return Edges(_before_empty_joins(x), first.shape[time])
 
 
 def _before_empty_joins(value: Value) -> Value:

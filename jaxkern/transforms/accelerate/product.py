@@ -111,10 +111,8 @@ def read_product(node: Node) -> Linear | None:
 def _read_ours(node: Node) -> Linear | None:
     product: Product = node.params["product"]
     x, (w, *_), biases = product.split(node.inputs)
-    is_simple = (product.a, product.b) == (product.out[:-1] + "k", "kn") and product.bias in (
-        None,
-        "n",
-    )
+    has_matrix = (product.a, product.b) == (product.out[:-1] + "k", "kn")
+    is_simple = has_matrix and product.bias in (None, "n")
     if not is_simple or product.gate != "none" or product.save or product.sharding:
         return None
     return Linear(

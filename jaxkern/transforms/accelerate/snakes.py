@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxkern.ops.conv.snake import Snake
+from jaxkern.ops.snake.formula import EPSILON
 from jaxkern.transforms.accelerate.views import CHANNELS, IDENTITIES, Read, View, per_channel
 from jaxkern.transforms.graph import Value
 
-EPSILON = 1e-9  # that our Snake adds to its beta
 MAX_FACTORS = 8
 
 Factor = tuple[Value, int]  # and its exponent
@@ -107,9 +107,9 @@ def _parts(value: Value) -> Iterator[Factor]:
 def _without_reciprocal(vector: Value) -> list[Factor]:
     """`1 / (beta + epsilon)` is often made first. Its parts have its shape, or a single element."""
     vector = before_widening(vector)
-    while (node := vector.made_by("reshape", "broadcast_in_dim")) and node.inputs[
-        0
-    ].aval.size == vector.aval.size:
+    while node := vector.made_by("reshape", "broadcast_in_dim"):
+        if node.inputs[0].aval.size != vector.aval.size:
+            break
         vector = before_widening(node.inputs[0])
     parts = list(_parts(vector))
     is_vector = sum(size != 1 for size in vector.shape) <= 1

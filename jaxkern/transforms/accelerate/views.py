@@ -31,10 +31,7 @@ class View(NamedTuple):
         """`order` lists the value's axes in our order, which by default is its own."""
         rank = len(value.shape)
         places = np.argsort(range(rank) if order is None else order) - rank
-        return cls(
-            value,
-            tuple(None if n == 1 else int(p) for p, n in zip(places, value.shape, strict=True)),
-        )
+        return cls(value, tuple(places.tolist())).at(value)
 
     def axis(self, place: int) -> int | None:
         return self.axes.index(place) if place in self.axes else None
@@ -45,7 +42,9 @@ class View(NamedTuple):
         return tuple(sizes.get(place, 1) for place in range(-rank, 0))
 
     def at(self, value: Value) -> "View":
-        return View(value, self.axes)
+        """The same axes in another value, which may be shorter along them."""
+        pairs = zip(self.axes, value.shape, strict=True)
+        return View(value, tuple(None if size == 1 else place for place, size in pairs))
 
     def before(self) -> "View":
         """The same elements, at the earliest value that holds them."""
