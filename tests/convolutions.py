@@ -86,7 +86,7 @@ class Layer:
         exact, rounded = 1e-5, max(1e-5, 2 * float(jnp.finfo(dtype).eps))
         if implementation != "ffi":
             exact = rounded
-        if PLATFORM == "cuda":  # the kernel's gradient keeps 16 bits of float32 operands
+        if PLATFORM == "cuda":  # tensor cores truncate as they add
             exact = max(exact, (dtype == "float32") * 2**-15)
             rounded = max(rounded, ("activation" in self.options) * TF32)
         assert {result.dtype.name for result in (value, tangent, *gradients)} == {dtype}

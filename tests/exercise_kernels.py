@@ -18,7 +18,9 @@ import jax
 import numpy as np
 
 import jaxkern
-from support import CONVOLUTION_SIZES, PLATFORM, PRODUCT_SIZES, normal
+from jaxkern.ops.conv.taps_first import taps_first
+from joint_layers import JOINT_ROWS, branches, residual_unit
+from support import CONVOLUTION_SIZES, PLATFORM, PRODUCT_SIZES, SHORT_CLIP_SIZES, normal
 
 rng = np.random.default_rng(0)
 SIGNALS = [
@@ -86,7 +88,7 @@ def convolutions():
             x, kernel, bias=bias, **options, **dict(zip(["residual"], residual, strict=False))
         )
 
-    for batch, steps, inputs, outputs, taps in CONVOLUTION_SIZES:
+    for batch, steps, inputs, outputs, taps in CONVOLUTION_SIZES + SHORT_CLIP_SIZES:
         shapes = [(batch, steps, inputs), (taps, inputs, outputs), (outputs,)]
         yield conv, [*shapes, (batch, steps, outputs)]
     shapes = [(2, 301, 128), (7, 128, 192), (192,)]
@@ -180,6 +182,41 @@ def snake_convolutions():
         yield partial(layer, dilation=dilation, anti_alias=True, lengths=lengths), shapes
 
 
+def joint_layers():
+    def unit(*arrays, **options):
+        return jaxkern.accelerate(residual_unit)(jaxkern.conv1d, *arrays, **options)
+
+    def three(x, alpha, *kernels, anti_alias, **options):
+        before = jaxkern.Snake(alpha, anti_alias=anti_alias)
+        return sum(jaxkern.accelerate(branches)(jaxkern.conv1d, x, kernels, before, **options))
+
+    for channels, middle, options in [
+        (88, 88, {"dilation": 9, "lengths": np.int32([17, 29000])}),
+        (192, 192, {}),
+        (256, 128, {"middle": "elu"}),
+    ]:
+        shapes = [(2, 30001, channels), (3, channels, middle), (1, middle, channels), (middle,)]
+        yield partial(unit, **options), shapes
+    for (batch, steps, channels), anti_alias in [
+        ((2, 3001, 48), True),
+        ((2, 201, 200), True),
+        ((9, 21, 328), False),
+    ]:
+        shapes = [
+            (batch, steps, channels),
+            (channels,),
+            *((k, channels, channels) for k in (3, 11, 7)),
+        ]
+        lengths = rng.integers(steps + 1, size=batch)
+        yield partial(three, anti_alias=anti_alias, lengths=lengths), shapes
+    for row in JOINT_ROWS:
+        if row.name.startswith("skipped"):
+            for channels in 24, 72:
+                yield row.function, [(2, 301, channels), (3, channels, channels), (channels,)]
+    shapes = [(200, 136, 11), (72, 8, 3), (67, 45, 3)] * 2
+    yield lambda *xs, **_: list(taps_first(xs, [True] * 3 + [False] * 3)), shapes
+
+
 def prepare(f, shapes, dtype, is_product):
     f = partial(f, implementation="ffi")
 
@@ -204,7 +241,7 @@ if __name__ == "__main__":
         for dtype in ("float32", "bfloat16")
     ]
     dtypes = ["float32"] if "initcheck" in sys.argv else ["float32", "bfloat16"]
-    layers = [*convolutions(), *grouped_convolutions(), *snake_convolutions()]
+    layers = [*convolutions(), *grouped_convolutions(), *snake_convolutions(), *joint_layers()]
     layers = layers if PLATFORM == "cuda" else []
     work += [(*case, dtype, False) for case in [*anti_aliased(), *layers] for dtype in dtypes]
     work += [(*case, "float32", False) for case in spectra() if PLATFORM == "cuda"]

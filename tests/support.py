@@ -38,7 +38,8 @@ PRODUCT_SIZES = [
     (936, 2104, 4312),
 ]
 GATED_SIZES = [(75, 200, 88), (2248, 1432, 936), (72, 136, 4264), (20, 9000, 168)]
-# Ragged (batch, steps, inputs, outputs, taps) that take every tile of the convolutions' kernels.
+# Ragged (batch, steps, inputs, outputs, taps) that between them take every kind of plan of the
+# convolutions' kernels, as ops/conv/test_conv_plan.py checks.
 CONVOLUTION_SIZES = [
     (1, 17001, 40, 24, 3),
     (1, 12001, 88, 504, 3),
@@ -49,6 +50,14 @@ CONVOLUTION_SIZES = [
     (3, 5501, 136, 376, 11),
     (3, 5501, 248, 376, 11),
     (3, 3001, 248, 288, 15),
+    (2, 9001, 72, 56, 3),
+    (1, 17001, 248, 24, 5),
+]
+SHORT_CLIP_SIZES = [
+    (261, 13, 504, 88, 3),
+    (1, 7, 504, 376, 11),
+    (130, 61, 184, 760, 5),
+    (75, 61, 40, 760, 5),
 ]
 
 # The error that TF32's 11 bits allow, over a few products in a row.

@@ -36,6 +36,8 @@ struct alignas(1024) Box {  // the swizzle repeats every 1024 bytes
 // The threads that run one wgmma together, on a box's worth of rows.
 inline constexpr int kWarpgroup = 128, kWarpgroupWarps = 4;
 
+inline constexpr int kMostBoxLines = 256;  // in one copy, along any axis
+
 inline constexpr int kSharedBytes = 227 << 10;  // the most that a block may have
 
 }  // namespace jaxkern::sm90

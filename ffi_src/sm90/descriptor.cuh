@@ -22,11 +22,13 @@ class Descriptor {
   }
 
   // A K-major operand with no swizzle, whose lines are chunks of 16 bytes, one after another. The
-  // second chunk of each line's slice is `leading_bytes` later.
-  __device__ __forceinline__ static Descriptor chunked(const void* chunk, int leading_bytes) {
+  // second chunk of each line's slice is `leading_bytes` later, and each further 8 lines are
+  // `stride_bytes` later.
+  __device__ __forceinline__ static Descriptor chunked(const void* chunk, int leading_bytes,
+                                                       int stride_bytes = 8 * kChunkBytes) {
     static_assert(kMajor == Major::K);
     Descriptor result(chunk, leading_bytes);
-    result.fields_.bitfield.stride_byte_offset_ = 8;
+    result.fields_.bitfield.stride_byte_offset_ = stride_bytes / kChunkBytes;
     result.fields_.bitfield.layout_type_ = uint8_t(cute::SM90::GMMA::LayoutType::INTERLEAVE);
     return result;
   }

@@ -6,6 +6,12 @@
 
 namespace jaxkern::sm90 {
 
+__device__ __forceinline__ float round_to_tf32(float x) {
+  uint32_t bits;
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+  return bit_cast<float>(bits);
+}
+
 template <class T>
 struct Pair {
   uint32_t bits;
@@ -28,13 +34,6 @@ struct alignas(8) Pair<float> {
     return of(round_to_tf32(low), round_to_tf32(high));
   }
   __device__ __forceinline__ float2 floats() const { return values; }
-
- private:
-  __device__ __forceinline__ static float round_to_tf32(float x) {
-    uint32_t bits;
-    asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
-    return bit_cast<float>(bits);
-  }
 };
 
 }  // namespace jaxkern::sm90

@@ -30,18 +30,23 @@ inline auto* tensor_map_encoder() {
 
 // A copy by this map moves `box_lines` lines of kLineBytes. Outside the matrix, loads give zeros
 // and stores do nothing.
+//
+// With several `box_entries`, it moves those lines of each, interleaved: the first line of every
+// entry, then the second. A corner's line and entry then change places.
 template <class T>
 CUtensorMap make_tensor_map(const Matrix& matrix, int64_t batch, int64_t lines, int64_t columns,
-                            unsigned box_lines) {
-  const cuuint64_t sizes[] = {cuuint64_t(columns), cuuint64_t(lines),
-                              cuuint64_t(matrix.batch_stride ? batch : 1)};
-  const cuuint64_t strides[] = {
-      sizeof(T) * cuuint64_t(matrix.pitch),
-      sizeof(T) * cuuint64_t(std::max(matrix.batch_stride, matrix.pitch))};
-  const cuuint32_t box[] = {kLineElements<T>, box_lines, 1}, steps[] = {1, 1, 1};
+                            unsigned box_lines, unsigned box_entries = 1) {
+  cuuint64_t sizes[] = {cuuint64_t(columns), cuuint64_t(lines),
+                        cuuint64_t(matrix.batch_stride ? batch : 1)};
+  cuuint64_t strides[] = {sizeof(T) * cuuint64_t(matrix.pitch),
+                          sizeof(T) * cuuint64_t(std::max(matrix.batch_stride, matrix.pitch))};
+  cuuint32_t box[] = {kLineElements<T>, box_lines, box_entries}, steps[] = {1, 1, 1};
   // A miss fetches 256 bytes, unless that would be mostly another block's, as it is for long lines
   // that straddle those of the cache.
   const bool straddles = strides[0] > 256 && strides[0] % kLineBytes;
+  if (box_entries > 1) {
+    std::swap(sizes[1], sizes[2]), std::swap(strides[0], strides[1]), std::swap(box[1], box[2]);
+  }
   CUtensorMap map;
   const CUresult status = tensor_map_encoder()(
       &map, Element<T>::kTma, 3, matrix.data, sizes, strides, box, steps,

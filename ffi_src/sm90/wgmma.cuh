@@ -26,6 +26,20 @@ __device__ __forceinline__ void wgmma(float (&sums)[kCount], Descriptor<kA> a, D
   }(std::make_integer_sequence<int, kCount>{});
 }
 
+// One slice of 16-bit elements, with `a` in registers. Those are pairs, laid out as 16 columns of
+// sums are. It adds to the sums.
+template <class T, Major kB, int kCount>
+__device__ __forceinline__ void wgmma(float (&sums)[kCount], const uint32_t (&a)[4],
+                                      Descriptor<kB> b) {
+  using namespace cute::SM90::GMMA;
+  using Shape = cute::Shape<cute::Int<kBox>, cute::Int<2 * kCount>, cute::Int<kBox>>;
+  using Cute = typename Element<T>::Cute;
+  using Instruction = decltype(rs_op_selector<Cute, Cute, float, Shape, Major::K, kB>());
+  [&]<int... kIndices>(std::integer_sequence<int, kIndices...>) {
+    Instruction::fma(a[0], a[1], a[2], a[3], b.bits(), sums[kIndices]..., ScaleOut::One);
+  }(std::make_integer_sequence<int, kCount>{});
+}
+
 // One slice in TF32, with `a` in registers. A thread has rows lane / 4 and 8 more of its warp's 16,
 // at step lane % 4 of the sum and then at 4 more.
 template <int kCount>

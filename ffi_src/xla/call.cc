@@ -147,14 +147,14 @@ Workspace Call::workspace(DType dtype) {
 
 bool Call::has_attribute(std::string_view name) const {
   std::erase(frame_.unread, name);
-  return frame_.attributes.contains(name);
+  return frame_.attributes.contains(prefix_ + std::string(name));
 }
 
 template <class T>
 T Call::attribute(std::string_view name) const {
   std::erase(frame_.unread, name);
-  const auto value = frame_.attributes.get<typename Stored<T>::Type>(name);
-  require(value.has_value(), "attribute ", name, " is missing or has the wrong type");
+  const auto value = frame_.attributes.get<typename Stored<T>::Type>(prefix_ + std::string(name));
+  require(value.has_value(), "attribute ", prefix_, name, " is missing or has the wrong type");
   if constexpr (!std::is_same_v<typename Stored<T>::Type, T>) {
     return {value->begin(), value->size()};
   } else {

@@ -155,7 +155,7 @@ def call_target(
     """
 
     def bind(operands: Sequence[Array], types: Sequence[Any]) -> list[Array]:
-        return _call_p.bind(
+        return call_p.bind(
             *operands,
             target=target,
             types=tuple(jax.ShapeDtypeStruct(each.shape, each.dtype) for each in types),
@@ -189,7 +189,7 @@ def _add_shard_axis(
     ]
     types = tuple(each.update(shape=(vmap.size, *each.shape)) for each in params["types"])
     params |= {"types": types, "has_shard_axis": True}
-    return _call_p.bind(*operands, **params), [0] * len(types)
+    return call_p.bind(*operands, **params), [0] * len(types)
 
 
 def _lower_call(
@@ -215,8 +215,8 @@ def _typed(attributes: Mapping[str, Any]) -> dict[str, Any]:
     return {name: typed(value) for name, value in attributes.items()}
 
 
-_call_p = Primitive("call_target")
-_call_p.multiple_results = True
-_call_p.def_abstract_eval(_call_results)
-batching.fancy_primitive_batchers[_call_p] = _add_shard_axis
-mlir.register_lowering(_call_p, _lower_call, cacheable=False)
+call_p = Primitive("call_target")
+call_p.multiple_results = True
+call_p.def_abstract_eval(_call_results)
+batching.fancy_primitive_batchers[call_p] = _add_shard_axis
+mlir.register_lowering(call_p, _lower_call, cacheable=False)

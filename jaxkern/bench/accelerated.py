@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -12,10 +12,19 @@ from jax.typing import DTypeLike
 import jaxkern
 from jaxkern.bench.case import TRAINING, Case, Input, Mode
 
-LATENTS, STRIDES, DILATIONS = 1024, (8, 8, 4, 2), (1, 3, 9)
+LATENTS, DILATIONS = 1024, (1, 3, 9)
 
 
-def decode(x: Array, *params: Array, layout: str) -> Array:
+class Design(NamedTuple):
+    name: str
+    strides: tuple[int, ...]
+    is_causal: bool
+
+
+DAC, QWEN = Design("DAC's", (8, 8, 4, 2), False), Design("Qwen's causal", (8, 5, 4, 3), True)
+
+
+def decode(x: Array, *params: Array, layout: str, design: Design = DAC) -> Array:
     """DAC's decoder. Each layer has an alpha, a kernel and a bias, apart from the first alpha."""
     remaining = iter(params)
 
@@ -24,9 +33,11 @@ def decode(x: Array, *params: Array, layout: str) -> Array:
 
     def conv(x: Array, dilation: int = 1, upsampling: int = 1) -> Array:
         kernel, bias = next(remaining), next(remaining)
-        padding = (len(kernel) - 1) * dilation + upsampling - 1
+        reach = (len(kernel) - 1) * dilation
+        padding = reach + upsampling - 1
+        before = reach if design.is_causal else padding // 2
         return along_channels(bias) + lax.conv_general_dilated(
-            x, kernel, [1], [(padding // 2, padding - padding // 2)], [upsampling], [dilation],
+            x, kernel, [1], [(before, padding - before)], [upsampling], [dilation],
             (layout, "WIO", layout),
         )  # fmt: skip
 
@@ -35,16 +46,16 @@ def decode(x: Array, *params: Array, layout: str) -> Array:
         return conv(x + jnp.sin(alpha * x) ** 2 / (alpha + 1e-9), **window)
 
     x = conv(x)
-    for stride in STRIDES:
+    for stride in design.strides:
         x = layer(x, upsampling=stride)
         for dilation in DILATIONS:
             x = x + layer(layer(x, dilation=dilation))
     return jnp.tanh(layer(x))
 
 
-def _parameters(channels: int, dtype: DTypeLike) -> Sequence[Input]:
+def _parameters(channels: int, strides: Sequence[int], dtype: DTypeLike) -> Sequence[Input]:
     kernels = [(7, LATENTS, channels)]
-    for stride in STRIDES:
+    for stride in strides:
         kernels.append((2 * stride, channels, channels := channels // 2))
         kernels += [(7, channels, channels), (1, channels, channels)] * len(DILATIONS)
     inputs = []
@@ -65,11 +76,18 @@ def _case(label: str, f: Callable[..., Any], inputs: Sequence[Input], mode: Mode
 
 
 def decoder(
-    clips: int, frames: int, dtype: DTypeLike, mode: Mode, layout: str, channels: int = 1536
+    clips: int,
+    frames: int,
+    dtype: DTypeLike,
+    mode: Mode,
+    layout: str,
+    channels: int = 1536,
+    design: Design = DAC,
 ) -> Case:
     x = Input((clips, frames, LATENTS) if layout == "NWC" else (clips, LATENTS, frames), dtype)
-    label = f"DAC's decoder, {clips} × {frames} frames, {layout}"
-    return _case(label, partial(decode, layout=layout), [x, *_parameters(channels, dtype)], mode)
+    label = f"{design.name} decoder, {clips} × {frames} frames, {layout}"
+    inputs = [x, *_parameters(channels, design.strides, dtype)]
+    return _case(label, partial(decode, layout=layout, design=design), inputs, mode)
 
 
 def of_its_gradient(case: Case) -> Case:
@@ -83,6 +101,7 @@ def gpu_table() -> Iterator[Case]:
         yield decoder(1, 862, jnp.bfloat16, "forward", layout)
         yield (training := decoder(16, 33, jnp.float32, TRAINING[1], layout))
         yield of_its_gradient(training)
+    yield decoder(1, 4096, jnp.bfloat16, "forward", "NWC", design=QWEN)
 
 
 def cpu_table() -> Iterator[Case]:

@@ -275,6 +275,9 @@ SUITES = {
     "conv_layers": Suite(
         None, convolutions.layers_table, lambda: islice(convolutions.layers_table(), 1)
     ),
+    "short_clips": Suite(
+        None, convolutions.short_table, lambda: islice(convolutions.short_table(), 1)
+    ),
     "depthwise": Suite(
         grouped.quick, grouped.depthwise_table, lambda: map(grouped.quick, TRAINING)
     ),

@@ -78,6 +78,17 @@ FITTED = [
     Layer(32, 28, 1024, 512, 7, source="DAC, fitted"),
     Layer(4, 22016, 128, 256, 8, stride=4, source="DAC, fitted"),
 ]
+# Too few steps to give every multiprocessor a tile, or too few in a clip to fill one.
+SHORT = [
+    Layer(1, 16, 768, 768, 7, 3),
+    Layer(1, 64, 768, 768, 11, 3),
+    Layer(1, 512, 768, 768, 11, 3),
+    Layer(64, 4, 1536, 1536, 7, 3),
+    Layer(256, 32, 768, 768, 7, 3),
+    Layer(3, 37, 904, 712, 5, source="ragged"),
+    Layer(57, 13, 1160, 1320, 3, source="ragged"),
+    Layer(301, 21, 328, 440, 7, 2, source="ragged"),
+]
 
 
 def case(layer: Layer, dtype: DTypeLike, mode: Mode) -> Case:
@@ -120,6 +131,12 @@ def table() -> Iterator[Case]:
         yield case(layer, dtype, mode)
     for mode in TRAINING:  # lax is so slow on this one that the formula is the fairer peer
         yield replace(case(TUNED[0], jnp.bfloat16, mode), implementation="xla", resized=None)
+
+
+def short_table() -> Iterator[Case]:
+    return (
+        case(layer, dtype, "forward") for dtype in (jnp.bfloat16, jnp.float32) for layer in SHORT
+    )
 
 
 def layers_table() -> Iterator[Case]:

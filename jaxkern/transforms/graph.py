@@ -4,6 +4,7 @@ Plain `jit` calls are inlined, so that a pattern may cross them. Every other equ
 whatever programs it holds. Nothing here recurses along the graph, so it may be of any length.
 """
 
+import heapq
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -131,6 +132,32 @@ class Graph:
     def run(self, *arrays: Any) -> list[Any]:
         return _run(list(self), dict(zip(self.inputs, arrays, strict=True)), self.outputs)
 
+    def merge(self, nodes: Sequence[Node], op: Op) -> None:
+        """Has `op` give all the nodes' results, in order. `sort` must follow."""
+        *others, kept = nodes
+        kept.outputs = [value for node in nodes for value in node.outputs]
+        for value in kept.outputs:
+            value.node = kept
+        rewrite(kept, op)
+        for node in others:
+            node.is_live = False
+            _release(node, node.inputs)
+
+    def sort(self) -> None:
+        """Puts every node after those that it reads, and otherwise keeps their order."""
+        missing = {node: {value.node for value in node.inputs if value.node} for node in self}
+        ready = [(node.index, node) for node, sources in missing.items() if not sources]
+        heapq.heapify(ready)
+        self._nodes = []
+        while ready:
+            self._nodes.append(node := heapq.heappop(ready)[1])
+            for user in {user for value in node.outputs for user in value.users if user.eqn}:
+                missing[user].remove(node)
+                if not missing[user]:
+                    heapq.heappush(ready, (user.index, user))
+        for index, node in enumerate(self._nodes):
+            node.index = index
+
     def _read(
         self, jaxpr: Any, inputs: Sequence[Value], call: Any, is_library: bool
     ) -> list[Value]:
@@ -165,7 +192,11 @@ def rewrite(node: Node, op: Op) -> None:
     """Has `op` give the node's results. What only the old equation needed dies."""
     old, node.op, node.inputs = node.inputs, op, list(op.inputs)
     _use(node)
-    released = [(node, value) for value in old]
+    _release(node, old)
+
+
+def _release(node: Node, values: Sequence[Value]) -> None:
+    released = [(node, value) for value in values]
     while released:
         user, value = released.pop()
         value.users[user] -= 1

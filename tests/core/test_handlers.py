@@ -3,6 +3,7 @@
 .ci/sanitize also runs these, to show that no call touches memory out of bounds.
 """
 
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -14,12 +15,19 @@ from jax.extend.mlir import ir
 import naive
 from jaxkern._core.library import BINARIES
 from jaxkern._core.manifest import Target
+from joint_layers import JOINT_ROWS
 from op_table import ROWS
 from subject import every_pass, stored_arrays
 from support import PLATFORM, assert_close, lower_for
 
 Type = jax.ShapeDtypeStruct
-DTYPES = {"f32": "float32", "i32": "int32", "ui8": "uint8", "complex<f32>": "complex64"}
+DTYPES = {
+    "f32": "float32",
+    "f16": "float16",
+    "i32": "int32",
+    "ui8": "uint8",
+    "complex<f32>": "complex64",
+}
 ERRORS = (jax.errors.JaxRuntimeError, ValueError)
 
 
@@ -67,7 +75,8 @@ def from_mlir(operation):
 
 @cache
 def valid_calls():
-    """Each kernel's calls in the op table, with the most buffers first."""
+    """Each kernel's calls in the op table, with the most buffers first. Those of several members
+    are apart, as "members"."""
     calls = []
 
     def visit(operation):
@@ -75,15 +84,16 @@ def valid_calls():
             calls.append(from_mlir(operation))
         return ir.WalkResult.ADVANCE
 
-    for row in ROWS:
+    for row in ROWS + JOINT_ROWS:
         with naive.kernels_on_this_platform():
             f = every_pass(row, row.implementation_on("cuda"))
             module = lower_for(PLATFORM, f, *stored_arrays(row)).compiler_ir()
         module.operation.walk(visit)
     calls.sort(key=lambda call: -len(call.operands) - len(call.results))
-    return {
-        kernel: [c for c in calls if c.kernel == kernel] for kernel in {c.kernel for c in calls}
-    }
+    by_kernel = defaultdict(list)
+    for call in calls:
+        by_kernel["members" if "members" in call.attributes else call.kernel].append(call)
+    return by_kernel
 
 
 GPU_ONLY = {
@@ -94,6 +104,8 @@ GPU_ONLY = {
     "conv1d_weight_gradient",
     "depthwise_conv1d",
     "depthwise_conv1d_cotangent",
+    "residual_unit",
+    "move_taps",
     "snake_conv1d",
     "anti_alias_snake_conv1d",
     "stft",
@@ -170,6 +182,7 @@ FREE_ROWS = {
     "depthwise_conv1d": {("operands", -3)},
     "conv1d_weight_gradient": {("results", -3)},
     "snake_conv1d": {("operands", -3)},
+    "residual_unit": {("operands", -12)},
 }
 
 
@@ -183,7 +196,7 @@ def test_a_buffer_of_another_shape(call, reshape):
 
 
 def test_an_attribute_that_is_missing_or_of_another_type(call):
-    later = {"residual", "limit", "value_offset"}  # which stored exports lack
+    later = {"residual", "limit", "value_offset", "has_addend"}  # which stored exports lack
     later |= (
         {
             "has_lengths",
@@ -194,13 +207,13 @@ def test_an_attribute_that_is_missing_or_of_another_type(call):
             "groups",
             "bias_period",
         }
-        if "conv1d" in call.kernel
+        if "conv1d" in call.kernel or call.kernel == "residual_unit"
         else set()
     )
     unread = set() if call.attributes.get("packed", True) else {"gate_first"}
     for name in call.attributes.keys() - unread:
         other = np.int64(7) if isinstance(call.attributes[name], np.float32) else np.float32(0.5)
-        for value in (None, other)[name in later :]:
+        for value in (None, other)[name.removeprefix("second.") in later :]:
             assert name in call.with_attribute(name, value).error()
 
 
@@ -219,6 +232,15 @@ def test_attributes_with_strange_values(call):
     for name, value in {**call.attributes, "axis_shown_last": np.int64(0)}.items():
         errors = [call.with_attribute(name, v).error() for v in strange_values(value)]
         assert any(errors) or isinstance(value, bool)
+
+
+def test_a_wrong_count_of_members():
+    calls = valid_calls()["members"]
+    assert len({call.kernel for call in calls}) == 4
+    for call in calls:
+        assert not call.error()
+        for count in np.int64([0, 1, 3, 4, 2**32 + 2]):
+            assert call.with_attribute("members", count).error()
 
 
 X, ALPHA = np.ones((6, 2), np.float32), np.float32([[1, 2]])

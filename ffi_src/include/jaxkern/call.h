@@ -11,6 +11,7 @@
 #pragma once
 
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -79,6 +80,9 @@ class Call {
     return has_attribute(name) ? attribute<T>(name) : otherwise;
   }
 
+  // For a call that has several parts: from now on, attributes' names start with that.
+  void set_attribute_prefix(std::string prefix) { prefix_ = std::move(prefix); }
+
   // Whether the derivative of operand `index` takes part in a tangent or cotangent call.
   bool is_live(int index) const { return attribute<int64_t>("live") >> index & 1; }
 
@@ -90,6 +94,7 @@ class Call {
 
   const Frame& frame_;
   size_t operands_ = 0, results_ = 0;
+  std::string prefix_;
 };
 
 using Binding = void (*)(Call&);

@@ -2,10 +2,13 @@
 // the signal is a convolution too. They have CUDA kernels only.
 #pragma once
 
+#include <span>
+
 #include "jaxkern/dtype.h"
 #include "jaxkern/epilogue.h"
 #include "jaxkern/platform.h"
 #include "jaxkern/workspace.h"
+#include "ops/members.h"
 #include "ops/snake/activation.h"
 
 namespace jaxkern {
@@ -60,6 +63,14 @@ struct Slope {
   Matrix primal;  // like y
 };
 
+// Zero if there is no bias, or past its end.
+template <class T>
+JAXKERN_INLINE float bias_at(const Epilogue& out, int column) {
+  const Matrix& bias = out.bias[0];
+  if (!bias.data || column >= out.n) return 0;
+  return out.float_bias ? *bias.at<float>(0, 0, column) : float(*bias.at<T>(0, 0, column));
+}
+
 struct ConvArgs : Convolution {
   Matrix weights;   // [taps, a group's inputs, outputs]
   bool transposed;  // or [taps, outputs, a group's inputs]
@@ -95,6 +106,15 @@ struct AntiAliasConvArgs : Convolution {
   SnakeFilters filters;  // at ratio 2, with 12 taps
 };
 
+// Two layers whose middle signal is never stored, so `first.out.y` and `second.x` are null. Neither
+// has a stride, upsampling, groups or an activation in its epilogue. The first has only a bias
+// there. The second has one tap, and one residual.
+struct ResidualUnitArgs {
+  static constexpr int kMostMiddleChannels = 192;
+
+  ConvArgs first, second;
+};
+
 struct WeightGradientArgs : Convolution {
   Matrix y_cotangent;
   Matrix weights;     // the result, [taps, a group's inputs, outputs]
@@ -104,14 +124,17 @@ struct WeightGradientArgs : Convolution {
   Activation input_activation;  // as in `Prologue`
 };
 
-// On Hopper's tensor cores if the GPU and the operands allow, and otherwise as below.
-void conv1d(Executor, const ConvArgs&);
-void conv1d(Executor, const AntiAliasConvArgs&);
+// On Hopper's tensor cores if the GPU and the operands allow, and otherwise as below. The members
+// of one call may share a launch.
+void conv1d(Executor, std::span<const ConvArgs>);
+void conv1d(Executor, std::span<const AntiAliasConvArgs>);
+void conv1d(Executor, const ResidualUnitArgs&);
 void conv1d_weight_gradient(Executor, const WeightGradientArgs&);
 
 // Slowly, on any GPU. They let a program that was exported for a Hopper run elsewhere.
 void conv1d_direct(Executor, const ConvArgs&);
 void conv1d_direct(Executor, const AntiAliasConvArgs&);
+void conv1d_direct(Executor, const ResidualUnitArgs&);
 void conv1d_weight_gradient_direct(Executor, const WeightGradientArgs&);
 
 }  // namespace jaxkern

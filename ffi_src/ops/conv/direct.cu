@@ -15,8 +15,8 @@ __global__ void direct_kernel(const __grid_constant__ Direct direct) {
 }
 
 template <template <class> class Direct, class Args>
-void launch_direct(Executor stream, const Args& args) {
-  dispatch_float(args.dtype, [&]<class T>() {
+void launch_direct(Executor stream, const Args& args, DType dtype) {
+  dispatch_float(dtype, [&]<class T>() {
     const Direct<T> direct{args};
     launch(direct_kernel<Direct<T>>, {ceil_div(direct.count(), kThreads), kThreads}, stream,
            direct);
@@ -26,15 +26,19 @@ void launch_direct(Executor stream, const Args& args) {
 }  // namespace
 
 void conv1d_direct(Executor stream, const ConvArgs& args) {
-  launch_direct<DirectConv>(stream, args);
+  launch_direct<DirectConv>(stream, args, args.dtype);
 }
 
 void conv1d_direct(Executor stream, const AntiAliasConvArgs& args) {
-  launch_direct<DirectAntiAliasConv>(stream, args);
+  launch_direct<DirectAntiAliasConv>(stream, args, args.dtype);
+}
+
+void conv1d_direct(Executor stream, const ResidualUnitArgs& args) {
+  launch_direct<DirectResidualUnit>(stream, args, args.first.dtype);
 }
 
 void conv1d_weight_gradient_direct(Executor stream, const WeightGradientArgs& args) {
-  launch_direct<DirectWeightGradient>(stream, args);
+  launch_direct<DirectWeightGradient>(stream, args, args.dtype);
 }
 
 }  // namespace jaxkern

@@ -13,14 +13,19 @@ JAXKERN_INLINE int64_t source_step(const Convolution& c, int64_t t, int64_t tap)
                                                                             : -1;
 }
 
+template <class T>
+JAXKERN_INLINE float after_prologue(const Prologue& in, float x, int64_t entry, int64_t u,
+                                    int64_t input) {
+  const auto& [activation, snake, lengths] = in;
+  if (lengths && u >= lengths[entry]) return 0;
+  if (!snake.alpha) return float(T(activate(activation, x).value));
+  return float(T(SnakeActivation<Pass::kForward, T, float>{snake.coefficients(input)}(x, 0)));
+}
+
 // What the convolution multiplies: step u of the signal after the prologue, and a weight.
 template <class T>
 JAXKERN_INLINE float signal_at(const ConvArgs& args, int64_t entry, int64_t u, int64_t input) {
-  const auto& [activation, snake, lengths] = args.in;
-  if (lengths && u >= lengths[entry]) return 0;
-  const float x = float(*args.x.at<T>(entry, u, input));
-  if (!snake.alpha) return float(T(activate(activation, x).value));
-  return float(T(SnakeActivation<Pass::kForward, T, float>{snake.coefficients(input)}(x, 0)));
+  return after_prologue<T>(args.in, float(*args.x.at<T>(entry, u, input)), entry, u, input);
 }
 
 template <class T>
@@ -56,6 +61,24 @@ JAXKERN_INLINE float weight_at(const AntiAliasConvArgs& args, int64_t tap, int64
 
 // Four outputs of one step, which the binding makes sure are of one group.
 template <class T, class Args>
+JAXKERN_INLINE Vector<float, 4> sum_taps(const Args& args, int64_t entry, int64_t t,
+                                         int64_t first) {
+  const int64_t inputs = args.group_inputs(), first_input = first / args.group_outputs() * inputs;
+  Vector<float, 4> sums{};
+  for (int64_t tap = 0; tap < args.window.taps; ++tap) {
+    const int64_t u = source_step(args, t, tap), k = args.window.stored(tap);
+    for (int64_t i = 0; u >= 0 && i < inputs; ++i) {
+      const float x = signal_at<T>(args, entry, u, first_input + i);
+      JAXKERN_UNROLL
+      for (int j = 0; j < 4; ++j) {
+        if (first + j < args.outputs) sums[j] += x * weight_at<T>(args, k, i, first + j);
+      }
+    }
+  }
+  return sums;
+}
+
+template <class T, class Args>
 struct DirectForward {
   Args args;
 
@@ -65,18 +88,7 @@ struct DirectForward {
   JAXKERN_INLINE void operator()(int64_t index) const {
     const int64_t line = index / quads(), first = index % quads() * 4;
     const int64_t entry = line / args.y_steps, t = line % args.y_steps;
-    const int64_t inputs = args.group_inputs(), first_input = first / args.group_outputs() * inputs;
-    Vector<float, 4> sums{};
-    for (int64_t tap = 0; tap < args.window.taps; ++tap) {
-      const int64_t u = source_step(args, t, tap), k = args.window.stored(tap);
-      for (int64_t i = 0; u >= 0 && i < inputs; ++i) {
-        const float x = signal_at<T>(args, entry, u, first_input + i);
-        JAXKERN_UNROLL
-        for (int j = 0; j < 4; ++j) {
-          if (first + j < args.outputs) sums[j] += x * weight_at<T>(args, k, i, first + j);
-        }
-      }
-    }
+    Vector<float, 4> sums = sum_taps<T>(args, entry, t, first);
     if constexpr (std::is_same_v<Args, ConvArgs>) {
       JAXKERN_UNROLL
       for (int j = 0; j < 4; ++j) {
@@ -93,6 +105,35 @@ template <class T>
 using DirectConv = DirectForward<T, ConvArgs>;
 template <class T>
 using DirectAntiAliasConv = DirectForward<T, AntiAliasConvArgs>;
+
+// All the outputs of one step.
+template <class T>
+struct DirectResidualUnit {
+  ResidualUnitArgs args;
+
+  JAXKERN_INLINE int64_t count() const { return args.first.batch * args.first.y_steps; }
+
+  JAXKERN_INLINE void operator()(int64_t index) const {
+    const auto& [first, second] = args;
+    const int64_t entry = index / first.y_steps, t = index % first.y_steps;
+    float middle[ResidualUnitArgs::kMostMiddleChannels];
+    for (int quad = 0; quad < first.outputs; quad += 4) {
+      const Vector<float, 4> sums = sum_taps<T>(first, entry, t, quad);
+      for (int i = quad; i < quad + 4 && i < first.outputs; ++i) {
+        middle[i] =
+            after_prologue<T>(second.in, sums[i - quad] + bias_at<T>(first.out, i), entry, t, i);
+      }
+    }
+    for (int64_t quad = 0; quad < second.outputs; quad += 4) {
+      Vector<float, 4> sums{};
+      for (int j = 0; j < 4 && quad + j < second.outputs; ++j) {
+        for (int i = 0; i < first.outputs; ++i)
+          sums[j] += middle[i] * weight_at<T>(second, 0, i, quad + j);
+      }
+      FourColumns<T, /*kCombinesAll=*/true>::finish(second.out, entry, t, quad, sums, {});
+    }
+  }
+};
 
 // One weight, or after those one sum for the bias.
 template <class T>

@@ -1,10 +1,14 @@
 #include "ops/snake/binding.h"
 
+#include "ops/members.h"
+#include "ops/snake/addend.h"
+
 namespace jaxkern {
 namespace {
 
 // Operands: x, alpha, beta and, if `has_lengths`, those; then the live tangents or the cotangent of
-// y. Results: y or its tangent, or else the live cotangents and, for the parameters, a workspace.
+// y, and an addend if `has_addend`. Results: y or its tangent, or else the live cotangents and, for
+// the parameters, a workspace.
 SnakeArgs take_arguments(Call& call, Pass pass, const SnakeFilters* filters) {
   const Array x = call.operand("x");
   const auto axis = call.attribute<int64_t>("axis");
@@ -54,6 +58,10 @@ SnakeArgs take_arguments(Call& call, Pass pass, const SnakeFilters* filters) {
 
   args.derivative = call.operand("y's cotangent").of(x.dtype).shaped(y_shape).data;
   if (call.is_live(0)) args.out = call.result("x's cotangent").like(x).data;
+  if (call.attribute<bool>("has_addend", false)) {
+    require(call.is_live(0), "an addend needs x's cotangent");
+    args.addend = call.operand("the addend").like(x).data;
+  }
   if (call.is_live(1)) args.alpha_cotangent = per_row(call.result("alpha's cotangent"));
   if (call.is_live(2)) args.beta_cotangent = per_row(call.result("beta's cotangent"));
   if (call.is_live(1) || call.is_live(2)) {
@@ -66,17 +74,22 @@ SnakeArgs take_arguments(Call& call, Pass pass, const SnakeFilters* filters) {
   return args;
 }
 
+// All the members have the first one's filters.
 template <Pass kPass>
 void bind_anti_alias_snake(Call& call) {
   const SnakeFilters filters = take_filters(call);
-  const SnakeArgs args = take_arguments(call, kPass, &filters);
-  (filters.can_stream() ? anti_alias_snake : general_anti_alias_snake)(call.ready(), args, filters);
+  const auto members = take_members(call, [&] { return take_arguments(call, kPass, &filters); });
+  if (filters.can_stream()) return anti_alias_snakes(call.ready(), members, filters);
+  for (const SnakeArgs& args : members) {
+    general_anti_alias_snake(call.ready(), args, filters);
+    add_addend(call.ready(), args);
+  }
 }
 
 template <Pass kPass>
 void bind_snake(Call& call) {
   const SnakeArgs args = take_arguments(call, kPass, nullptr);
-  snake(call.ready(InPlace::kAllowed), args);
+  snake(call.ready(args.addend ? InPlace::kRefused : InPlace::kAllowed), args);
 }
 
 const Target<bind_snake<Pass::kForward>> kPlainForward("snake", 1);

@@ -2,6 +2,7 @@
 #include <vector>
 
 #include "jaxkern/cpu/parallel.h"
+#include "ops/snake/addend.h"
 #include "ops/snake/cpu_rows.h"
 #include "ops/snake/general.h"
 #include "ops/snake/stream.h"
@@ -125,15 +126,20 @@ void snake(Executor pool, const SnakeArgs& args) {
     for_each_task(pool, args, kChunk, 25,
                   [&](const RowTask& task) { run_plain<kPass>(args, task); });
   });
+  add_addend(pool, args);
 }
 
-void anti_alias_snake(Executor pool, const SnakeArgs& args, const SnakeFilters& taps) {
-  dispatch_filters(taps, [&](const auto& filters) {
-    dispatch_pass(args.pass, [&]<Pass kPass>() {
-      for_each_task(pool, args, kChunk, 25 * taps.up.ratio,
-                    [&](const RowTask& task) { run_stream<kPass>(args, filters, task); });
+void anti_alias_snakes(Executor pool, std::span<const SnakeArgs> members,
+                       const SnakeFilters& taps) {
+  for (const SnakeArgs& args : members) {
+    dispatch_filters(taps, [&](const auto& filters) {
+      dispatch_pass(args.pass, [&]<Pass kPass>() {
+        for_each_task(pool, args, kChunk, 25 * taps.up.ratio,
+                      [&](const RowTask& task) { run_stream<kPass>(args, filters, task); });
+      });
     });
-  });
+    add_addend(pool, args);
+  }
 }
 
 void general_anti_alias_snake(Executor pool, const SnakeArgs& args, const SnakeFilters& filters) {

@@ -49,24 +49,28 @@ __global__ void __launch_bounds__(kThreads)
 
   const bool has_derivative = kPass == Pass::kCotangent || args.derivative;
   const T* const derivatives = static_cast<const T*>(has_derivative ? args.derivative : args.x);
+  const bool has_addend = kPass == Pass::kCotangent && args.addend;
   int64_t at = ((entry * shape.steps + first) * shape.columns + column) * kWidth;
 #pragma unroll 1
   for (int step = 0; step < left; step += kBatch * blockDim.y, at += kBatch * stride) {
     // No load is under a condition, where it would be unpacked before the next one starts.
-    Elements x[kBatch], derivative[kBatch] = {};
+    Elements x[kBatch], derivative[kBatch] = {}, addend[kBatch] = {};
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const int64_t from = at + (step + i * int(blockDim.y) < left ? i * stride : 0);
       x[i] = Elements::load(static_cast<const T*>(args.x) + from);
       if (kPass != Pass::kForward) derivative[i] = Elements::load(derivatives + from);
+      if (has_addend) addend[i] = Elements::load(static_cast<const T*>(args.addend) + from);
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       if (step + i * int(blockDim.y) >= left) continue;
 #pragma unroll
-      for (int j = 0; j < kWidth; ++j)
-        x[i][j] =
-            T(activations[j % kRows](float(x[i][j]), has_derivative ? float(derivative[i][j]) : 0));
+      for (int j = 0; j < kWidth; ++j) {
+        const float y =
+            activations[j % kRows](float(x[i][j]), has_derivative ? float(derivative[i][j]) : 0);
+        x[i][j] = T(kPass == Pass::kCotangent ? y + float(addend[i][j]) : y);
+      }
       if (args.out) x[i].store(static_cast<T*>(args.out) + at + i * stride);
     }
   }

@@ -1,6 +1,8 @@
 // The Snake launchers' arguments.
 #pragma once
 
+#include <span>
+
 #include "jaxkern/divisor.h"
 #include "jaxkern/dtype.h"
 #include "jaxkern/pass.h"
@@ -32,7 +34,8 @@ struct SnakeArgs {
   // If `repeats`, those four hold only the first rows' values, which come again with this period.
   bool repeats;
   Divisor<uint32_t> period;
-  void* out;  // y, its tangent, or the cotangent of x
+  void* out;           // y, its tangent, or the cotangent of x
+  const void* addend;  // null, or like x: another of x's cotangents, which `out` includes
   float *alpha_cotangent, *beta_cotangent;
   // Workspace for the parameter cotangents: `slots` partial sums for each row, one for each chunk.
   ParameterSums<float>* partial_sums;
@@ -76,7 +79,9 @@ struct SnakeFilters {
 };
 
 void snake(Executor, const SnakeArgs&);
-void anti_alias_snake(Executor, const SnakeArgs&, const SnakeFilters&);          // that can_stream
-void general_anti_alias_snake(Executor, const SnakeArgs&, const SnakeFilters&);  // any
+void general_anti_alias_snake(Executor, const SnakeArgs&, const SnakeFilters&);
+
+// For filters that `can_stream`. The members of one call may share a launch.
+void anti_alias_snakes(Executor, std::span<const SnakeArgs>, const SnakeFilters&);
 
 }  // namespace jaxkern

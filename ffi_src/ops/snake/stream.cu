@@ -8,6 +8,7 @@
 // At ratio 2, float32 is bound by memory. The rest is bound by instruction issue: each fast sample
 // takes 12 multiply-adds forward and 18 in the derivatives, plus the activation.
 #include "jaxkern/cuda/staging.cuh"
+#include "ops/snake/addend.cuh"
 #include "ops/snake/sm90/kernel.h"
 #include "ops/snake/stream.h"
 #include "ops/snake/sums.cuh"
@@ -153,6 +154,14 @@ __global__ void __launch_bounds__(SnakeTiling::kMaxThreads, kResidentBlocks<kPas
   }
 
   __syncthreads();
+  if (kPass == Pass::kCotangent && args.addend) {  // it takes the derivative's place
+    stage_in<kLoads>(tile + kShift * pitch + derivative_offset, static_cast<const T*>(args.addend),
+                     body, rank);
+    wait_for_staging();
+    T* const all = reinterpret_cast<T*>(shared);
+    add_tile(all, all + derivative_offset, derivative_offset, rank.thread, rank.threads);
+    __syncthreads();
+  }
   if (args.out) stage_out(static_cast<T*>(args.out), tile + kShift * pitch, body, rank);
 
   if (kPass == Pass::kCotangent && args.partial_sums) {
@@ -160,14 +169,9 @@ __global__ void __launch_bounds__(SnakeTiling::kMaxThreads, kResidentBlocks<kPas
   }
 }
 
-}  // namespace
-
 void anti_alias_snake(Executor stream, const SnakeArgs& args, const SnakeFilters& taps) {
   const int64_t rows = args.rows.outer * args.rows.inner;
   if (rows == 0) return;
-#ifdef JAXKERN_SM90
-  if (sm90::supports(args, taps) && runs_sm90()) return sm90::anti_alias_snake(stream, args, taps);
-#endif
   dispatch_float(args.dtype, [&]<class T>() {
     const int step_bytes = (args.pass == Pass::kForward ? 1 : 2) * sizeof(T);
     const SnakeTiling tiling(args.rows, args.pass, sizeof(T));
@@ -187,6 +191,17 @@ void anti_alias_snake(Executor stream, const SnakeArgs& args, const SnakeFilters
     });
     finish_parameter_cotangents(stream, args, tiling.chunks.value());
   });
+}
+
+}  // namespace
+
+void anti_alias_snakes(Executor stream, std::span<const SnakeArgs> members,
+                       const SnakeFilters& taps) {
+#ifdef JAXKERN_SM90
+  if (sm90::supports(members, taps) && runs_sm90())
+    return sm90::anti_alias_snakes(stream, members, taps);
+#endif
+  for (const SnakeArgs& args : members) anti_alias_snake(stream, args, taps);
 }
 
 }  // namespace jaxkern

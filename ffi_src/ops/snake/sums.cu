@@ -10,6 +10,7 @@ __global__ void finish_kernel(const __grid_constant__ SnakeArgs args, unsigned c
   const int64_t row = int64_t{blockIdx.x} * kRowsPerBlock + threadIdx.y;
   if (row >= args.rows.outer * args.rows.inner) return;
   ParameterSums<float> sums{};
+#pragma unroll 8
   for (unsigned slot = threadIdx.x; slot < chunks; slot += kWarp) {
     sums.alpha += args.partial_sums[row * args.slots + slot].alpha;
     sums.beta += args.partial_sums[row * args.slots + slot].beta;

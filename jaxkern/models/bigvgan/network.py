@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxkern import Snake, conv1d, conv_transpose1d
+from jaxkern import Snake, accelerate, conv1d, conv_transpose1d
 from jaxkern.models.bigvgan.config import Activation, Architecture, Block, Convolution
 from jaxkern.models.bigvgan.weights import kernel_of
 
@@ -19,6 +19,17 @@ def generate(
     implementation: str | None,
 ) -> Array:
     """`Generator.__call__` for checked arguments, and `weights` from `arrange`."""
+    f = _generate if implementation == "xla" else _with_shared_launches
+    return f(model, weights, mel, lengths, implementation)
+
+
+def _generate(
+    model: Architecture,
+    weights: Mapping[str, Array],
+    mel: Array,
+    lengths: Array | None,
+    implementation: str | None,
+) -> Array:
 
     def operands(layer: Convolution) -> dict[str, Any]:
         return {
@@ -68,3 +79,7 @@ def generate(
         return x
     # An overflow must not pass for a loud sample.
     return jnp.where(jnp.isinf(x), jnp.nan, jnp.tanh(x) if model.ends_in_tanh else x.clip(-1, 1))
+
+
+# A stage's blocks are independent, so `accelerate` can run a layer of each in one launch.
+_with_shared_launches = accelerate(_generate)

@@ -203,7 +203,7 @@ class Vocoder:
                 self.compile_seconds += time.perf_counter() - start
 
     def _prepare(self, params: dict[str, Array]) -> dict[str, Array]:
-        return self._transpose(arrange(self._model, params))
+        return self._transpose(arrange(self._model, params, copies_wide=False))
 
     def _run(self, bundle: Bundle, mel: Array) -> Array:
         weights, lengths = self._transpose(bundle.weights()), jnp.isfinite(mel[..., 0]).sum(1)

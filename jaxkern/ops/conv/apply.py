@@ -37,6 +37,29 @@ def convolve(
     window: Window,
     length: Any,
     *,
+    implementation: Implementation,
+    **options: Any,
+) -> Array:
+    """The arguments are those of `prepare_layer`."""
+    given = jax.typeof(operands.x)
+    operands, layer = prepare_layer(
+        operands, window, length, implementation=implementation, **options
+    )
+    if implementation != "xla" and _is_depthwise(operands, layer):
+        y = apply_depthwise(*_with_one_output_each(operands, layer), implementation)
+    else:
+        (y,) = apply_layer(operands, layer, implementation, uncovered(operands, layer))
+    y = gathered(y, -2)
+    if spec_of(given)[-2]:
+        y = jax.reshard(y, given.sharding.update(spec=jax.P(*spec_like(given, y.shape))))
+    return y
+
+
+def prepare_layer(
+    operands: Operands,
+    window: Window,
+    length: Any,
+    *,
     groups: int = 1,
     input_activation: Activation | Snake | None = None,
     activation: Activation | None = None,
@@ -44,7 +67,7 @@ def convolve(
     pads_each_clip: bool = False,
     precision: Any,
     implementation: Implementation,
-) -> Array:
+) -> tuple[Operands, Layer]:
     """The arguments are those of `Layer`, in any dtypes and with any window.
 
     Args:
@@ -63,7 +86,7 @@ def convolve(
     # x must be activated before it is converted or rearranged.
     least, most = same_padding_range(window)
     shifts = pads_each_clip and least < most
-    if shifts or x.dtype != dtype or not _is_allowed(window):
+    if shifts or x.dtype != dtype or not is_allowed(window):
         lengths = operands.x_lengths
         operands, layer = after_prologue(operands, layer)
         signal = operands.x.astype(dtype)
@@ -81,14 +104,7 @@ def convolve(
         bias=_as_bias(operands.bias, result),
         residuals=_as_residuals(operands.residuals, result),
     )
-    if implementation != "xla" and _is_depthwise(operands, layer):
-        y = apply_depthwise(*_with_one_output_each(operands, layer), implementation)
-    else:
-        (y,) = apply_layer(operands, layer, implementation, _uncovered(operands, layer))
-    y = gathered(y, -2)
-    if spec_of(given := jax.typeof(x))[-2]:
-        y = jax.reshard(y, given.sharding.update(spec=jax.P(*spec_like(given, y.shape))))
-    return y
+    return operands, layer
 
 
 def _check_dtype(x: Array, kernel: Array, activation: Activation | None, scale: float) -> Any:
@@ -132,7 +148,7 @@ def _as_residuals(residuals: Sequence[ArrayLike], y: Any) -> tuple[Array, ...]:
     return tuple(broadcast_to(gathered(each, -2).astype(y.dtype), y) for each in checked)
 
 
-def _is_allowed(w: Window) -> bool:
+def is_allowed(w: Window) -> bool:
     """Whether `Window` allows it. A symbol cannot be a kernel's attribute."""
     is_symbolic = not isinstance(w.before, int) and w.upsampling == 1
     return min(w.stride, w.upsampling) == math.gcd(w.period, w.dilation) == 1 and not is_symbolic
@@ -176,7 +192,8 @@ def _with_one_output_each(operands: Operands, layer: Layer) -> tuple[Operands, L
     return operands._replace(x=x, packed=None), replace(layer, groups=outputs)
 
 
-def _uncovered(operands: Operands, layer: Layer) -> str | None:
+def uncovered(operands: Operands, layer: Layer) -> str | None:
+    """What the dense kernels cannot take, if anything. Of the kernel it needs only the type."""
     w, kernel = layer.window, operands.kernel
     if operands.segment_ids is not None:
         return "segment_ids, unless it is depthwise"

@@ -1,4 +1,5 @@
-"""Moves elementwise steps of the backward pass into the kernel that makes a signal's gradient.
+"""Moves elementwise steps of the backward pass into the kernel that makes a signal's gradient,
+which is a convolution's or a Snake's.
 
 Between two layers' gradients, JAX adds the cotangents of a signal that has several uses, and
 multiplies by the slope of the first layer's activation. XLA would run each as a pass between two
@@ -13,37 +14,46 @@ from jax.core import ShapedArray
 from jax.extend.mlir import ir
 
 from jaxkern._core.custom_call import CustomCall, emit
+from jaxkern._core.manifest import Target
 from jaxkern._core.origins import before_reshapes, is_result_of
+from jaxkern._core.overlap import apart
 from jaxkern._core.partitioning import reshape
 from jaxkern._core.primitive import Context, lower_function
 from jaxkern.ops.activations import Activation, attributes_of
 from jaxkern.ops.conv.kernels import dense
 
-MAX_DEPTH = 4  # of sums within sums: a signal may feed several branches
+MAX_DEPTH = 6  # of sums within sums: a signal may feed several branches
 RESIDUAL = 2  # its place among the operands of a call with no bias
+SNAKE_COTANGENTS = [Target(f"{kind}snake_cotangent").full_name() for kind in ("", "anti_alias_")]
 REARRANGING = {
     "sdy.sharding_constraint",
     *(f"stablehlo.{name}" for name in ("optimization_barrier", "reshape", "pad")),
 }
 
 
-def fuse_sums(ctx: Context, value: Any, aval: ShapedArray, depth: int = MAX_DEPTH) -> None:
+def fuse_sums(
+    ctx: Context, value: Any, aval: ShapedArray, *, into_snakes: bool, depth: int = MAX_DEPTH
+) -> None:
     """Rewrites the sums that give `value`, of type `aval`. Every value keeps its meaning."""
     if depth == 0 or not is_result_of(value := _before_constraints(value), "add"):
         return
     add = value.owner
     for term in list(add.operands):
-        fuse_sums(ctx, term, aval, depth - 1)
+        fuse_sums(ctx, term, aval, into_snakes=into_snakes, depth=depth - 1)
     for term, other in (list(add.operands), list(add.operands)[::-1]):
-        if (call := _find_gradient_call(term, uses=1)) is not None:
-            # Later equations hold on to the sum's value, so it stays, as `total + 0`.
-            with ir.InsertionPoint(add):
+        with ir.InsertionPoint(add):
+            if (call := _find_gradient_call(term, uses=1)) is not None:
                 total = _call_again(ctx, call, RESIDUAL, other, aval.dtype, {"residual": True})
-                total = reshape(total, value.type.shape)
-                plain = ctx.replace(avals_in=[], avals_out=[ShapedArray(aval.shape, aval.dtype)])
-                (zeros,) = lower_function(plain, lambda: [jnp.zeros(aval.shape, aval.dtype)], [])
-            add.operands[0], add.operands[1] = total, zeros
-            return
+            elif into_snakes and (call := _find_snake_cotangent(term, other)) is not None:
+                total = _with_addend(call, other)
+            else:
+                continue
+            # Later equations hold on to the sum's value, so it stays, as `total + 0`.
+            total = reshape(total, value.type.shape)
+            plain = ctx.replace(avals_in=[], avals_out=[ShapedArray(aval.shape, aval.dtype)])
+            (zeros,) = lower_function(plain, lambda: [jnp.zeros(aval.shape, aval.dtype)], [])
+        add.operands[0], add.operands[1] = total, zeros
+        return
 
 
 def fuse_slope(ctx: Context, g: Any, primal: Any, activation: Activation) -> Any | None:
@@ -82,6 +92,38 @@ def _find_gradient_call(value: Any, uses: int) -> Any | None:
         return None
     is_ours = call.attributes["call_target_name"].value == dense.TARGET
     return call if is_ours and "is_gradient" in _attributes(call) else None
+
+
+def _find_snake_cotangent(value: Any, addend: Any) -> Any | None:
+    """The call that gave `value` as x's cotangent, for one sum alone, after the sum's `addend`."""
+    if len(list(value.uses)) != 1 or not value.type.has_static_shape:
+        return None
+    if not is_result_of(value, "optimization_barrier") or (call := _find_call(value)) is None:
+        return None
+    if call.attributes["call_target_name"].value not in SNAKE_COTANGENTS:
+        return None
+    is_plain = _attributes(call).keys().isdisjoint(["has_addend", "axis_shown_last"])
+    is_of_x = value.owner.operands[0] == call.results[0] and _attributes(call)["live"].value & 1
+    is_ready = not isinstance(addend, ir.OpResult) or addend.owner.is_before_in_block(call)
+    has_aliases = "output_operand_aliases" in call.attributes
+    return call if is_plain and is_of_x and is_ready and not has_aliases else None
+
+
+def _with_addend(call: Any, addend: Any) -> Any:
+    """A Snake's cotangent call again, plus `addend`. It takes over the other results."""
+    attributes = {name: call.attributes[name] for name in call.attributes}
+    config, layouts = _attributes(call), list(attributes["operand_layouts"])
+    attributes["mhlo.backend_config"] = ir.DictAttr.get(
+        config | {"has_addend": ir.BoolAttr.get(True)}
+    )
+    attributes["operand_layouts"] = ir.ArrayAttr.get([*layouts, layouts[0]])
+    again = ir.Operation.create(
+        call.name, call.results.types, [*call.operands, addend], attributes,
+        loc=call.location, ip=ir.InsertionPoint(call),
+    )  # fmt: skip
+    for old, new in list(zip(call.results, again.results, strict=True))[1:]:
+        old.replace_all_uses_with(new)
+    return apart(again.results[0])
 
 
 def _attributes(call: Any) -> dict[str, Any]:

@@ -20,7 +20,7 @@ def call_layer(hardware: Hardware, operands: Operands, layer: Layer) -> list[Arr
     operands = with_fewer_residuals(operands, 1 if layer.activation else MAX_RESIDUALS)
     if layer.snake and layer.snake.anti_alias:
         if hardware.is_hopper and anti_alias.takes(operands, layer):
-            return anti_alias.call(hardware, operands, layer)
+            return anti_alias.call(operands, layer)
         activated = anti_alias.call_snake_alone(operands, layer.snake.log_scale)
         operands, layer = with_activated(operands, layer, activated)
 
@@ -38,13 +38,15 @@ def _call_in_blocks(hardware: Hardware, operands: Operands, layer: Layer) -> lis
 
 
 def _call_dense(hardware: Hardware, operands: Operands, layer: Layer) -> list[Array]:
+    if anti_alias.can_pack(operands.kernel.shape, operands.kernel.dtype):  # in that kernel's order
+        operands = operands._replace(packed=None)
     if operands.has_lengths and not dense.takes_lengths(operands, layer):
         operands, layer = after_prologue(operands, layer)
-        y, *saved = dense.call(hardware, operands._replace(y_lengths=None), layer)
+        y, *saved = dense.call(operands._replace(y_lengths=None), layer)
         return [masked(y, operands.y_lengths), *saved]
     if not _fuses_prologue(hardware, operands, layer):
         operands, layer = after_prologue(operands, layer)
-    return dense.call(hardware, operands, layer)
+    return dense.call(operands, layer)
 
 
 def call_weight_gradient(
@@ -54,12 +56,10 @@ def call_weight_gradient(
         x = activate(x, gradient.input_activation)
         gradient = replace(gradient, input_activation=None)
     if gradient.groups == 1:
-        return weight_gradient.call(hardware, x, g, gradient)
+        return weight_gradient.call(x, g, gradient)
     blocks = grouped.Blocks.of_gradient(x, g, gradient)
     gradient = replace(gradient, groups=blocks.count)
-    sums, *of_bias = weight_gradient.call(
-        hardware, blocks.arrange_x(x), blocks.arrange_y(g), gradient
-    )
+    sums, *of_bias = weight_gradient.call(blocks.arrange_x(x), blocks.arrange_y(g), gradient)
     return [blocks.restore_kernel(sums), *map(blocks.restore_y, of_bias)]
 
 

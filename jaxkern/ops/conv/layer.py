@@ -28,7 +28,8 @@ class Operands(NamedTuple):
     Attributes:
         residuals: Each has the shape and dtype of y.
         alpha, beta: Those of a Snake: float32, with one for each input.
-        packed: A copy of the kernel in the order of `kernels.anti_alias`, if one was made ahead.
+        packed: A copy of the kernel that was made ahead, in the order that a Hopper reads it. That
+            is `kernels.anti_alias.pack`'s if it can pack it, or else float32's `[taps, out, in]`.
         x_lengths, y_lengths: For each clip, the steps after which the activated x, or y, is zeros.
         primal: Where a `Slope` is taken.
         segment_ids: int32, for each step of x. No tap joins two steps unless all are equal between.

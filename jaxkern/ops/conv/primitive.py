@@ -19,7 +19,7 @@ from jaxkern.ops.activations import Activation, activate, times_slope
 from jaxkern.ops.conv.backward_fusion import fuse_slope, fuse_sums
 from jaxkern.ops.conv.formula import flat_formula, weight_gradient_formula
 from jaxkern.ops.conv.fusion import call_layer, call_weight_gradient
-from jaxkern.ops.conv.kernels import dense, grouped, weight_gradient
+from jaxkern.ops.conv.kernels import dense, grouped
 from jaxkern.ops.conv.layer import Layer, Operands, WeightGradient
 
 
@@ -30,10 +30,20 @@ class ClipPrimitive(RowwisePrimitive):
         return Core.of(avals[0].ndim, -1, 2)
 
     def lower(self, platform: str, ctx: Context, operands: Sequence[Any], /, **params: Any) -> Any:
+        self._fuse_sums(ctx, operands, into_snakes=False)
+        return super().lower(platform, ctx, operands, **params)
+
+    def lower_local(
+        self, hardware: Hardware, ctx: Context, operands: Sequence[Any], /, **params: Any
+    ) -> Any:
+        """Before a formula, XLA may fuse a sum itself. Before a kernel, it cannot."""
+        self._fuse_sums(ctx, operands, into_snakes=True)
+        return super().lower_local(hardware, ctx, operands, **params)
+
+    def _fuse_sums(self, ctx: Context, operands: Sequence[Any], *, into_snakes: bool) -> None:
         avals: Any = ctx.avals_in
         for operand, aval in zip(operands, avals, strict=True):
-            fuse_sums(ctx, operand, aval)
-        return super().lower(platform, ctx, operands, **params)
+            fuse_sums(ctx, operand, aval, into_snakes=into_snakes)
 
 
 class _LayerPrimitive(ClipPrimitive):
@@ -53,7 +63,7 @@ class _LayerPrimitive(ClipPrimitive):
         y = layer.result(x, kernel)
         if layer.groups > 1:
             return hardware.is_hopper and grouped.pays(x, y)
-        return hardware.is_hopper and dense.pays(hardware, layer.window, x, y)
+        return hardware.is_hopper and dense.pays(layer.window, x, y)
 
     def call(self, hardware: Hardware, /, *operands: Array, **params: Any) -> Sequence[Array]:
         return call_layer(hardware, params["tree"].unflatten(operands), params["layer"])
@@ -80,7 +90,7 @@ class _WeightGradientPrimitive(ClipPrimitive):
         gradient, (x, g) = params["gradient"], avals
         if gradient.groups > 1:
             return hardware.is_hopper and grouped.pays(x, g)
-        return hardware.is_hopper and weight_gradient.pays(hardware, gradient.window, g)
+        return hardware.is_hopper and g.size != 0
 
     def call(self, hardware: Hardware, /, *operands: Array, **params: Any) -> Sequence[Array]:
         x, g = operands

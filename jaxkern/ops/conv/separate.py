@@ -42,7 +42,7 @@ def after_prologue(operands: Operands, layer: Layer) -> tuple[Operands, Layer]:
 
 def with_activated(operands: Operands, layer: Layer, x: Array) -> tuple[Operands, Layer]:
     """The layer that is left once x has been through its activation and lengths."""
-    rest = operands._replace(x=x, alpha=None, beta=None, packed=None, x_lengths=None)
+    rest = operands._replace(x=x, alpha=None, beta=None, x_lengths=None)
     return rest, replace(layer, input_activation=None)
 
 

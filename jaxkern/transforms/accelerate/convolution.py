@@ -1,8 +1,8 @@
 """The rules for 1-D convolutions: lax's, their weights' gradients, and our own."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,8 @@ from jax import Array, lax
 
 from jaxkern._core.broadcasting import broadcast_to
 from jaxkern._core.dtypes import KERNEL_FLOATS
-from jaxkern.ops.conv.apply import convolve
+from jaxkern._core.precision import resolve_precision
+from jaxkern.ops.conv.apply import convolve, is_allowed, prepare_layer, uncovered
 from jaxkern.ops.conv.kernels import dense, depthwise
 from jaxkern.ops.conv.layer import Layer, Operands
 from jaxkern.ops.conv.snake import Snake
@@ -21,6 +22,8 @@ from jaxkern.transforms.accelerate.padding import zero_padding
 from jaxkern.transforms.accelerate.prologues import Named, OurSnake, Prologue, prologue_before
 from jaxkern.transforms.accelerate.views import TIME, Read, View, slice_along
 from jaxkern.transforms.graph import Node, Value, rewrite
+
+T = TypeVar("T")
 
 LAX = ("conv_general_dilated", "guarded_conv_general_dilated")
 OURS = ("conv1d", "depthwise_conv1d")
@@ -56,7 +59,22 @@ class Convolution(FusedLayer):
     def is_depthwise(self) -> bool:
         return self.groups > 1 and self.kernel.shape(3)[1] == 1
 
+    @property
+    def has_dense_kernel(self) -> bool:
+        if self.groups > 1 or not is_allowed(self.window):
+            return False
+        kernel = jax.ShapeDtypeStruct(self.kernel.shape(3), self.kernel.value.dtype)
+        layer = Layer(self.window, None, resolve_precision(self.precision))
+        return not uncovered(self.rest._replace(kernel=kernel), layer)
+
     def apply(self, read: Read, *, apart: bool, **epilogue: Any) -> Array:
+        return self._pass_to(convolve, read, apart, epilogue)
+
+    def member(self, read: Read) -> tuple[Operands, Layer]:
+        """As a primitive of several layers takes it."""
+        return self._pass_to(prepare_layer, read, False, self.epilogue(read))
+
+    def _pass_to(self, f: Callable[..., T], read: Read, apart: bool, epilogue: dict[str, Any]) -> T:
         prologue: Any = self.prologue
         if apart and prologue and not prologue.has_our_derivative:
             x, prologue = prologue.apart(self.x, self.rank, read), None
@@ -68,7 +86,7 @@ class Convolution(FusedLayer):
             bias=epilogue["bias"],
             residuals=epilogue["residuals"],
         )
-        return convolve(
+        return f(
             operands, self.window, self.y.shape(self.rank)[TIME], groups=self.groups,
             input_activation=prologue and prologue.argument(read),
             activation=epilogue["activation"], scale=self.scale, precision=self.precision,

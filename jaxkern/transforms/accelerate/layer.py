@@ -1,7 +1,7 @@
 """What convolutions and products have in common: a signal in, and an epilogue that takes in the
 equations that follow."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import compress
@@ -80,28 +80,22 @@ class FusedLayer:
     def __call__(self, arrays: Sequence[Any], node: Node) -> list[Array]:
         if self.has_our_derivative:
             return [self._run(False, *arrays)]
-
-        def jvp(primals: Any, tangents: Any) -> Any:
-            live = tuple(type(each) is not SymbolicZero for each in tangents)
-            apart: Any = partial(self._run, True)
-            chosen = list(compress(primals, live))
-            return jax.jvp(restrict(apart, primals, live), chosen, list(compress(tangents, live)))
-
-        fused = jax.custom_jvp(partial(self._run, False))
-        fused.defjvp(jvp, symbolic_zeros=True)
+        fused = with_derivative_of(partial(self._run, True), partial(self._run, False))
         return [fused(*arrays)]
 
     def _run(self, apart: bool, *arrays: Any) -> Array:
         read = dict(zip(self.inputs, arrays, strict=True)).__getitem__
         original = self.original if apart else None
-        y = self.apply(
-            read,
-            apart=apart,
-            bias=self.bias and self.as_vector(read(self.bias)),
-            activation=None if original else self.activation,
-            residuals=tuple(each.to_ours(read(each.value), self.rank) for each in self.residuals),
-        )
+        epilogue = self.epilogue(read) | ({"activation": None} if original else {})
+        y = self.apply(read, apart=apart, **epilogue)
         return original(self.y.from_ours(y)) if original else self.y.from_ours(y)
+
+    def epilogue(self, read: Read) -> dict[str, Any]:
+        return {
+            "bias": self.bias and self.as_vector(read(self.bias)),
+            "activation": self.activation,
+            "residuals": tuple(r.to_ours(read(r.value), self.rank) for r in self.residuals),
+        }
 
     def as_vector(self, bias: Array) -> Array:
         return jnp.broadcast_to(jnp.ravel(bias), self.y.shape(self.rank)[-1:])
@@ -163,6 +157,19 @@ class FusedLayer:
 
     def _shares_context(self, node: Any) -> bool:
         return node.eqn.ctx == self.origin.eqn.ctx
+
+
+def with_derivative_of(other: Any, f: Callable[..., Any]) -> Callable[..., Any]:
+    """`f`, but `other` runs in its place wherever it is differentiated."""
+
+    def jvp(primals: Any, tangents: Any) -> Any:
+        live = tuple(type(each) is not SymbolicZero for each in tangents)
+        chosen = list(compress(primals, live))
+        return jax.jvp(restrict(other, primals, live), chosen, list(compress(tangents, live)))
+
+    custom = jax.custom_jvp(f)
+    custom.defjvp(jvp, symbolic_zeros=True)
+    return custom
 
 
 def has_unusual_type(*values: Value) -> bool:

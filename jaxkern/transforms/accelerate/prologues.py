@@ -66,7 +66,11 @@ class OurSnake:
 
     @property
     def name(self) -> str:
-        return "anti-aliased " * self.snake.anti_alias + "Snake"
+        return "anti-aliased " * self.anti_alias + "Snake"
+
+    @property
+    def anti_alias(self) -> bool:
+        return self.snake.anti_alias
 
     @property
     def inputs(self) -> list[Value]:

@@ -9,6 +9,7 @@ import jax
 from jaxkern._core import routes
 from jaxkern._core.primitive import KernelPrimitive
 from jaxkern.transforms.accelerate import convolution, product
+from jaxkern.transforms.accelerate.joint import Joint
 from jaxkern.transforms.accelerate.layer import FusedLayer, type_name
 from jaxkern.transforms.graph import Node, Op, Value, bind, rewrite
 from jaxkern.transforms.source import source_line
@@ -38,23 +39,28 @@ class Reporter:
     """Gives each layer a name scope, by which its route is known once the program is lowered."""
 
     def __init__(self) -> None:
-        self._rows: dict[str, Row] = {}
+        self._rows: dict[str, list[Row]] = {}
 
     def add(self, node: Node) -> None:
-        if row := _describe(node):
-            self._rows[scope := f"{LAYER_SCOPE}{len(self._rows)}"] = row
-            if not row.why:
+        if isinstance(node.op, Joint):
+            rows = list(map(_describe_layer, node.op.layers))
+        else:
+            rows = list(filter(None, [_describe(node)]))
+        if rows:
+            self._rows[scope := f"{LAYER_SCOPE}{len(self._rows)}"] = rows
+            if not rows[0].why:
                 rewrite(node, _InScope(node.inputs, node.op, scope))
 
     def report(self, log: routes.Log) -> Report:
-        for scope, row in self._rows.items():
+        pairs = [(scope, row) for scope, rows in self._rows.items() for row in rows]
+        for scope, row in pairs:
             if route := log.routes.get(scope):
                 names = (
                     name.removeprefix("jaxkern_").rpartition("_v")[0] for name in route.kernels
                 )
                 row.runs = " + ".join([*dict.fromkeys(names), *["formula"] * bool(route.reasons)])
                 row.why = "; ".join(dict.fromkeys(route.reasons))
-        return Report(self._rows.values())
+        return Report(row for _, row in pairs)
 
 
 @dataclass(frozen=True)
@@ -69,10 +75,14 @@ class _InScope:
             return self.op(arrays, node) if self.op else bind(node.eqn, arrays, node.params)
 
 
+def _describe_layer(layer: FusedLayer) -> Row:
+    return Row(source_line(layer.origin.source), layer.describe(), ", ".join(layer.parts()))
+
+
 def _describe(node: Node) -> Row | None:
     op: Any = node.op
     if isinstance(op, FusedLayer):
-        return Row(source_line(op.origin.source), op.describe(), ", ".join(op.parts()))
+        return _describe_layer(op)
     if op:
         return Row(source_line(node.source), op.describe())
     is_ours = isinstance(node.eqn.primitive, KernelPrimitive) and node.eqn.primitive.has_kernel

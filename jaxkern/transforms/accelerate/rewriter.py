@@ -10,7 +10,7 @@ import jax
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from jaxkern._core.arguments import is_concrete
-from jaxkern.transforms.accelerate import anti_alias, convolution, product
+from jaxkern.transforms.accelerate import anti_alias, convolution, joint, product
 from jaxkern.transforms.accelerate.report import Reporter
 from jaxkern.transforms.graph import Graph, Node, Value, bind, rewrite
 
@@ -22,6 +22,7 @@ RULES: list[Callable[[Node], None]] = [
     convolution.fuse_epilogue,
     product.fuse_gate,
     product.fuse_epilogue,
+    joint.fuse_residual_unit,
 ]
 
 # JAX passes the constants of these bodies as operands, one for each of the body's arguments.
@@ -53,6 +54,8 @@ class Rewriter:
         for rule in RULES:
             for node in graph:
                 rule(node)
+        if not self._reporter:  # it would change no row, but only their order
+            joint.join_branches(graph)
         for node in graph:
             if self._reporter:
                 self._reporter.add(node)

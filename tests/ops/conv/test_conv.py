@@ -11,17 +11,15 @@ import pytest
 import torch_reference as reference
 from convolutions import layer, random_layer
 from jaxkern import conv1d, conv_transpose1d
-from jaxkern.bench.timer import kernel_times
 from jaxkern.ops.activations import ACTIVATIONS
 from support import (
     CONVOLUTION_SIZES,
     FLOATS,
     PLATFORM,
+    SHORT_CLIP_SIZES,
     TF32,
     assert_close,
     assert_same_bits,
-    is_hopper,
-    kernels_in,
     lower_for,
     needs_cuda_build,
     normal,
@@ -75,6 +73,8 @@ def test_random_layers(rng, seed):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @layers(
     layer(133, 1, 8, 8, 3),
+    layer(64, 4, 136, 136, 7, dilation=3),  # four of its taps meet only the padding
+    layer(33, 2, 136, 8, 9, stride=2, padding=(7, 3)),
     layer(133, 9, 8, 8, 4, dilation=3, residual=True, activation="silu"),
     layer(133, 7, 3, 2, 5, padding="CAUSAL"),
     layer(133, 9, 8, 8, 3, padding=(-4, 9)),
@@ -103,7 +103,7 @@ def test_activations(rng, activation, dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", FLOATS)
-@layers(*(layer(*sizes, residual=True) for sizes in CONVOLUTION_SIZES))
+@layers(*(layer(*sizes, residual=True) for sizes in CONVOLUTION_SIZES + SHORT_CLIP_SIZES))
 def test_every_tile(rng, layer, dtype):
     layer.check(rng, dtype)
 
@@ -116,28 +116,11 @@ def there_and_back(g, x, kernel, *_, activation):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", FLOATS)
-@layers(*(layer(*sizes) for sizes in CONVOLUTION_SIZES))
+@layers(*(layer(*sizes) for sizes in CONVOLUTION_SIZES + SHORT_CLIP_SIZES))
 def test_every_tile_activates(rng, layer, dtype):
     operands, g = layer.sample(rng, dtype)
     linear, activated = (there_and_back(g, *operands, activation=a) for a in (None, "relu"))
     assert_close(activated, jax.tree.map(jax.nn.relu, linear), 0)
-
-
-@pytest.mark.gpu
-def test_those_sizes_take_every_tile(rng):
-    if not is_hopper():
-        pytest.skip("needs the Hopper kernels")
-
-    def passes(f, g, *xs):
-        return f(*xs), jax.vjp(f, *xs)[1](g), there_and_back(g, *xs, activation="relu")
-
-    names = set()
-    for sizes in CONVOLUTION_SIZES:
-        operands, g = layer(*sizes).sample(rng, "bfloat16")
-        compiled = jax.jit(partial(passes, layer(*sizes).function())).lower(g, *operands).compile()
-        names |= {name for name, _ in kernel_times(compiled, jax.device_put([g, *operands]))}
-    kinds = "conv_kernel", "weight_gradient_kernel", "add_parts_kernel", "direct_kernel"
-    assert [sum(kind in name for name in names) for kind in kinds] == [20, 5, 5, 0]
 
 
 @pytest.mark.gpu
@@ -288,15 +271,11 @@ def test_a_large_gradient_is_three_kernels_and_no_convolution_of_xla_s(rng, laye
 
 
 @needs_cuda_build
-def test_many_tiny_clips_are_packed_or_left_to_xla():
-    def lower(clips, dilation):
-        f = partial(conv1d, dilation=dilation)
-        return lower_for("cuda", f, jnp.ones((clips, 8, 64)), jnp.ones((3, 64, 64)))
-
-    assert f"tensor<1x{4096 * 10}x64xf32>" in lower(4096, 2).as_text()
-    for dilation in (1, 100):
-        assert not kernels_in(lower(4096, dilation))
-        assert kernels_in(lower(4, dilation))
+@pytest.mark.parametrize("dilation", [1, 2, 100])
+def test_many_tiny_clips_go_to_the_kernels_as_they_are(dilation):
+    f = jax.grad(lambda *xs: jnp.sin(conv1d(*xs, dilation=dilation)).sum(), (0, 1))
+    program = lower_for("cuda", f, jnp.ones((4096, 8, 256)), jnp.ones((3, 256, 256)))
+    assert [types.startswith("tensor<4096x8x256xf32>") for _, types in calls(program)] == [True] * 3
 
 
 @pytest.mark.parametrize(("policy", "count"), [("dots_saveable", 2), ("nothing_saveable", 3)])

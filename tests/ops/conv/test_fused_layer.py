@@ -18,6 +18,7 @@ from support import (
     CONVOLUTION_SIZES,
     FLOATS,
     FUSES,
+    SHORT_CLIP_SIZES,
     assert_close,
     assert_same_bits,
     count_calls,
@@ -95,7 +96,7 @@ def test_the_slope_of_a_leaky_result(rng, slope):
 
 @pytest.mark.gpu
 @floats
-@pytest.mark.parametrize("sizes", CONVOLUTION_SIZES, ids=str)
+@pytest.mark.parametrize("sizes", CONVOLUTION_SIZES + SHORT_CLIP_SIZES, ids=str)
 def test_every_tile(rng, sizes, dtype):
     fused(*sizes, residuals=2, scale=0.5).check(rng, dtype)
 
@@ -180,6 +181,50 @@ def test_slopes_and_residuals_stay_inside_the_backward_kernels(rng, channels, st
         partial(residual_units, jaxkern, precision="highest"), *map(np.float32, arrays)
     )[1]
     assert_close(compiled(g, *arrays), jax.jit(expected)(np.float32(g)), 4 * rounding(dtype))
+
+
+@hopper
+@pytest.mark.default_flags
+@pytest.mark.parametrize(
+    ("snake", "sizes", "dtype"),
+    [
+        (jaxkern.snake, (150, 72), "float16"),
+        (jaxkern.anti_alias_snake, (150, 72), "float16"),
+        (jaxkern.anti_alias_snake, (301, 24), "float32"),
+        (jaxkern.anti_alias_snake, (50, 136), "float32"),
+        (partial(jaxkern.anti_alias_snake, up_ratio=3, down_ratio=3), (50, 8), "float32"),
+    ],
+)
+def test_a_snake_s_gradient_adds_the_residual_s_cotangent(rng, snake, sizes, dtype):
+    x, g = normal(rng, (2, 2, *sizes), dtype)
+    kernel = normal(rng, (1, sizes[1], sizes[1]), dtype, sizes[1] ** -0.5 / 2)
+    arrays = x, kernel, rng.uniform(0.5, 2, sizes[1]).astype(np.float32)
+
+    def gradients(g, *arrays, **options):
+        def f(x, kernel, alpha):
+            x = conv1d(x, kernel, **options)
+            return conv1d(snake(x, alpha), kernel, residual=x, **options)
+
+        return jax.vjp(f, *arrays)[1](g)
+
+    compiled = jax.jit(partial(gradients, implementation="ffi")).lower(g, *arrays).compile()
+    calls = count_calls(compiled)
+    assert calls["snake_cotangent"] + calls["anti_alias_snake_cotangent"] == 1
+    assert "has_addend = true" in compiled.as_text()
+    expected = jax.jit(partial(gradients, precision="highest"))(*map(np.float32, [g, *arrays]))
+    assert_close(compiled(g, *arrays), expected, 4 * rounding(dtype))
+
+
+@hopper
+def test_a_snake_s_gradient_that_is_also_read_alone_keeps_its_value(rng):
+    x, g = normal(rng, (2, 2, 9, 8))
+
+    def f(x, g, **options):
+        term, of_alpha = jax.vjp(jaxkern.snake, x, jnp.ones(8))[1](g)
+        return conv1d(term + g, jnp.eye(8)[None], **options), 2 * term, of_alpha
+
+    expected = jax.jit(partial(f, precision="highest"))(x, g)
+    assert_close(jax.jit(partial(f, implementation="ffi"))(x, g), expected, rounding("float32"))
 
 
 @hopper

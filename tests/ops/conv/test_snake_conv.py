@@ -16,6 +16,7 @@ from support import (
     FLOATS,
     FUSES,
     PLATFORM,
+    SHORT_CLIP_SIZES,
     assert_close,
     assert_same_bits,
     derivatives,
@@ -157,7 +158,7 @@ def test_every_plan_of_the_anti_aliased_kernel(rng, dtype, sizes, dilation):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
-@pytest.mark.parametrize("sizes", CONVOLUTION_SIZES, ids=str)
+@pytest.mark.parametrize("sizes", CONVOLUTION_SIZES + SHORT_CLIP_SIZES, ids=str)
 def test_every_tile_with_a_plain_snake(rng, dtype, sizes):
     layer(False, *sizes, dilation=2).check(rng, dtype)
 

@@ -40,12 +40,13 @@ inline int device_attribute(cudaDeviceAttr attribute) {
   return value;
 }
 
-// Grids are one-dimensional, because the other two dimensions end at 65,535.
+// Blocks lie along x, because the other two dimensions end at 65,535.
 struct Grid {
   int64_t blocks;
   dim3 threads;
   size_t shared_bytes = 0;
   unsigned cluster = 1;  // the blocks in each. More than one needs Hopper or later.
+  unsigned copies = 1;   // of all the blocks, along y
 };
 
 template <class... Parameters, class... Arguments>
@@ -63,7 +64,7 @@ void launch(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream,
                                most - int(attributes.sharedSizeBytes)));
   }
   cudaLaunchConfig_t config{};
-  config.gridDim = grid.blocks;
+  config.gridDim = dim3(grid.blocks, grid.copies);
   config.blockDim = grid.threads;
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = stream;

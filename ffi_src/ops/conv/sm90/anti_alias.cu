@@ -9,6 +9,8 @@
 //
 // One more thread loads the weights: once if they fit, and otherwise for every tile. Both kinds of
 // product use the tensor cores, so their times mostly add up, and hide that of memory.
+//
+// Several layers may share a launch. Each then has some of the blocks.
 #define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // for 48 columns
 
 #include "ops/conv/sm90/anti_alias_plan.h"
@@ -36,6 +38,7 @@ using Snake = BandedSnake<Pass::kForward, T,
 struct Division {
   Divisor<uint32_t> octets, runs;
 
+  Division() = default;
   explicit Division(int count) : octets(count), runs(2 * Plan::kActivators / count) {}
 };
 
@@ -46,10 +49,16 @@ struct Parameters {
   Epilogue out;
   InputSnake snake;
   BandedFilters bands;
-  int x_steps, inputs, boxes;
+  int x_steps, inputs;
+  int first_block, share, spare;  // the boxes of each block, and the blocks that have one more
   Divisor<uint32_t> clip_boxes;
   // Near an end of the clip, both halves of a warp must be at the same step.
   Division paired, tight;
+};
+
+struct Layers {
+  Parameters of[kMostMembers];
+  unsigned first_blocks[kMostMembers];
 };
 
 // The rings follow it: of weights, of activated tiles and of raw ones. memcheck takes a wgmma's
@@ -84,10 +93,11 @@ struct Tile {
 // Boxes of 64 steps are numbered through the batch, and each block has an equal share.
 template <class F>
 __device__ __forceinline__ void for_each_tile(const Parameters& p, F f) {
-  const int share = p.boxes / gridDim.x, spare = p.boxes % gridDim.x;
-  int box = blockIdx.x * share + min(int(blockIdx.x), spare);
-  int most = min(p.plan.tile_boxes, 2);  // a short first tile fills the pipeline sooner
-  const int end = box + share + (blockIdx.x < spare);
+  const int block = blockIdx.x - p.first_block;
+  int box = block * p.share + min(block, p.spare);
+  const int end = box + p.share + (block < p.spare);
+  // A short first tile fills the pipeline sooner, unless one tile would give each consumer a box.
+  int most = min(p.plan.tile_boxes, end - box > Plan::kConsumers ? 2 : Plan::kConsumers);
 #pragma unroll 1
   do {
     const auto [entry, in_clip] = p.clip_boxes.divide(box);
@@ -234,10 +244,7 @@ __device__ __forceinline__ void multiply_tiles(const Parameters& p, Header<T>& h
                                                TileRing tiles, WeightRing weights, int warp) {
   const int consumer = warp / kWarpgroupWarps, warp_row = warp % kWarpgroupWarps * 16;
   if (const int column = warp * kWarp + threadIdx.x; column < kColumns) {
-    const Matrix& bias = p.out.bias[0];
-    header.bias[column] = !bias.data || column >= p.out.n ? 0
-                          : p.out.float_bias              ? *bias.at<float>(0, 0, column)
-                                                          : float(*bias.at<T>(0, 0, column));
+    header.bias[column] = bias_at<T>(p.out, column);
   }
   cutlass::arch::NamedBarrier::sync(kConsumerThreads, kConsumersBarrier);
   for_each_tile(p, [&](const Tile& tile) {
@@ -258,7 +265,10 @@ __device__ __forceinline__ void multiply_tiles(const Parameters& p, Header<T>& h
 // A block is [warps, lanes]. With one index for both, every role would hold it in a register.
 template <class T, int kColumns>
 __global__ void __launch_bounds__(kBlockThreads, 1)
-    anti_alias_conv_kernel(const __grid_constant__ Parameters p) {
+    anti_alias_conv_kernel(const __grid_constant__ Layers layers) {
+  static_assert(kMostMembers == 3);
+  const Parameters& p =
+      layers.of[(blockIdx.x >= layers.first_blocks[1]) + (blockIdx.x >= layers.first_blocks[2])];
   static_assert(sizeof(Header<T>) == Plan::kHeaderBytes);
   extern __shared__ __align__(128) char shared[];
   Header<T>& header = *reinterpret_cast<Header<T>*>(shared);
@@ -298,37 +308,58 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   }
 }
 
-}  // namespace
-
-void conv1d(Executor stream, const AntiAliasConvArgs& args) {
-  const Plan plan(args);
+Parameters make_parameters(const AntiAliasConvArgs& args, int first_block, int blocks) {
   const int64_t clip_boxes = ceil_div(args.y_steps, kBox), boxes = args.batch * clip_boxes;
   const int octets = args.inputs / 8;
   const Division paired(round_up(octets, 2));
   const bool fills_warps = Division(octets).runs.value() % 2 == 0;  // or one would be half idle
-  const Parameters parameters{plan,
-                              args.x,
-                              static_cast<const char*>(args.weights.data),
-                              args.out,
-                              args.snake,
-                              BandedFilters(args.filters),
-                              int(args.x_steps),
-                              int(args.inputs),
-                              int(boxes),
-                              Divisor<uint32_t>(clip_boxes),
-                              paired,
-                              fills_warps ? Division(octets) : paired};
-  const Grid grid{std::min<int64_t>(boxes, device_attribute(cudaDevAttrMultiProcessorCount)),
-                  dim3(kWarp, kBlockThreads / kWarp), size_t(plan.shared_bytes())};
+  return {Plan(args),
+          args.x,
+          static_cast<const char*>(args.weights.data),
+          args.out,
+          args.snake,
+          BandedFilters(args.filters),
+          int(args.x_steps),
+          int(args.inputs),
+          first_block,
+          int(boxes / blocks),
+          int(boxes % blocks),
+          Divisor<uint32_t>(clip_boxes),
+          paired,
+          fills_warps ? Division(octets) : paired};
+}
+
+// The layers have one dtype, and equal columns.
+void launch_layers(Executor stream, std::span<const AntiAliasConvArgs> members) {
+  const auto blocks = share_blocks(members, device_attribute(cudaDevAttrMultiProcessorCount));
+  Layers layers{};
+  Grid grid{0, dim3(kWarp, kBlockThreads / kWarp)};
+  for (size_t member = 0; member < kMostMembers; ++member) {
+    layers.first_blocks[member] = grid.blocks;
+    if (member >= members.size()) continue;
+    layers.of[member] = make_parameters(members[member], grid.blocks, blocks[member]);
+    grid.blocks += blocks[member];
+    grid.shared_bytes = std::max<size_t>(grid.shared_bytes, layers.of[member].plan.shared_bytes());
+  }
+  const AntiAliasConvArgs& args = members[0];
   dispatch_float(args.dtype, [&]<class T>() {
     [&]<size_t... kIndices>(std::index_sequence<kIndices...>) {
       ((args.weights.columns == kAntiAliasColumns[kIndices]
-            ? launch(anti_alias_conv_kernel<T, kAntiAliasColumns[kIndices]>, grid, stream,
-                     parameters)
+            ? launch(anti_alias_conv_kernel<T, kAntiAliasColumns[kIndices]>, grid, stream, layers)
             : void()),
        ...);
     }(std::make_index_sequence<kAntiAliasColumns.size()>{});
   });
+}
+
+}  // namespace
+
+void conv1d(Executor stream, std::span<const AntiAliasConvArgs> members) {
+  const auto is_alike = [&](const AntiAliasConvArgs& args) {
+    return args.dtype == members[0].dtype && args.weights.columns == members[0].weights.columns;
+  };
+  if (std::ranges::all_of(members, is_alike)) return launch_layers(stream, members);
+  for (const AntiAliasConvArgs& args : members) launch_layers(stream, {&args, 1});
 }
 
 }  // namespace jaxkern::sm90

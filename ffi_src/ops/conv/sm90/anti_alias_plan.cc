@@ -10,6 +10,13 @@ constexpr int kTileElements = 20000;
 constexpr int kGoodRingBytes = 45000, kLeastRingBytes = 27000;
 constexpr int kMostStageBytes = 19000;  // larger stages need fewer barriers, but are refilled later
 
+// A multiprocessor's cycles for a box of steps, measured on an H100.
+double estimate_box(const AntiAliasConvArgs& args) {
+  constexpr double kActivatedInput = 25, kLeastSlice = 25, kSliceColumn = 0.63;
+  const double slice = std::max(kLeastSlice, kSliceColumn * args.weights.columns);
+  return kActivatedInput * args.inputs + args.weights.chunks / 2 * slice;
+}
+
 }  // namespace
 
 AntiAliasPlan::AntiAliasPlan(const AntiAliasConvArgs& args) {
@@ -74,6 +81,24 @@ void AntiAliasPlan::locate_slices(const Window& w) {
   for (int s = 0; s < slices; ++s) {
     slice_offsets[s] = DescriptorOffset::of(chunk(2 * s), chunk(2 * s + 1) - chunk(2 * s));
   }
+}
+
+std::array<int, kMostMembers> share_blocks(std::span<const AntiAliasConvArgs> layers,
+                                           int multiprocessors) {
+  std::array<int, kMostMembers> blocks{};
+  std::array<double, kMostMembers> times{};  // zero once a layer has a block for each box
+  const auto add_block = [&](int member) {
+    const AntiAliasConvArgs& args = layers[member];
+    const int64_t boxes = args.batch * ceil_div(args.y_steps, kBox);
+    times[member] =
+        ++blocks[member] < boxes ? estimate_box(args) * ceil_div(boxes, blocks[member]) : 0;
+  };
+  for (size_t member = 0; member < layers.size(); ++member) add_block(member);
+  for (int left = multiprocessors - layers.size(); left > 0; --left) {
+    const auto slowest = std::ranges::max_element(times);
+    if (*slowest > 0) add_block(slowest - times.begin());
+  }
+  return blocks;
 }
 
 }  // namespace jaxkern::sm90

@@ -24,6 +24,7 @@ struct AntiAliasPlan {
   RingShape raw, activated, weights;
   DescriptorOffset slice_offsets[kAntiAliasSlices];  // where each finds its two chunks of a tile
 
+  AntiAliasPlan() = default;
   explicit AntiAliasPlan(const AntiAliasConvArgs&);
 
   JAXKERN_INLINE bool is_resident() const { return stage_slices == slices; }
@@ -37,5 +38,8 @@ struct AntiAliasPlan {
   bool fit_ring(const AntiAliasConvArgs&, int least_bytes);
   void locate_slices(const Window&);
 };
+
+// How many blocks each layer of a launch gets, so that all finish together.
+std::array<int, kMostMembers> share_blocks(std::span<const AntiAliasConvArgs>, int multiprocessors);
 
 }  // namespace jaxkern::sm90

@@ -7,14 +7,6 @@ namespace {
 
 // More would leave too few stages. Taps that reach further load the signal again.
 constexpr int kMostHalo = 128;
-constexpr int kMostBoxLines = 256;  // TMA's limit
-
-int element_bytes(const ConvArgs& args) { return args.dtype == DType::kFloat32 ? 4 : 2; }
-
-// The pieces of the inputs that each fill a line.
-int64_t count_chunks(const ConvArgs& args) {
-  return ceil_div(args.group_inputs() * element_bytes(args), kLineBytes);
-}
 
 // Gives what is left of shared memory to the ring that looks fewer taps ahead. The signal comes
 // from further away, so it needs more.
@@ -38,15 +30,20 @@ constexpr double kTileStart = 400, kStoredBox = 350;
 // Where the ring is too shallow to load a residual during the products.
 constexpr int kShallowStages = 3;
 constexpr double kLateResidual = 1000;
-constexpr double kSnakeLine = 45;  // for one activator
 }  // namespace cost
+
+}  // namespace
+
+int64_t count_tiles(const ConvArgs& args, TileShape tile) {
+  const int64_t phases = args.window.upsampling;
+  return args.batch * phases * ceil_div(args.outputs, tile.columns) *
+         ceil_div(ceil_div(args.y_steps, phases), tile.rows());
+}
 
 double estimate_time(const ConvArgs& args, const ForwardPlan& plan, int multiprocessors) {
   const TileShape tile = kForwardTiles[plan.tile];
   const Taps& taps = plan.taps;
-  const int64_t tiles = args.batch * taps.y_phases * ceil_div(args.outputs, tile.columns) *
-                        ceil_div(ceil_div(args.y_steps, taps.y_phases), tile.rows());
-  const double waves = ceil_div(tiles, multiprocessors);
+  const double waves = ceil_div(count_tiles(args, tile), multiprocessors);
   const double count = ceil_div(taps.count, taps.y_phases);
   const double slices = ceil_div(args.group_inputs() * element_bytes(args), kSliceBytes);
   const double multiplying = count * slices * tile.slice_cycles();
@@ -60,8 +57,7 @@ double estimate_time(const ConvArgs& args, const ForwardPlan& plan, int multipro
     const int64_t across = ceil_div(tile.columns * element_bytes(args), kLineBytes);
     epilogue += tile.rows() * across * activating_cycles(args.slope.activation, activators);
   }
-  const double each_line = args.in.snake.alpha ? cost::kSnakeLine / activators
-                                               : activating_cycles(args.in.activation, activators);
+  const double each_line = activating_cycles(args.in, activators);
   const double loop =
       with_activators(std::max(multiplying, loading), signal_lines * count_chunks(args), each_line);
   if (args.out.is_linear() && plan.signal.stages <= cost::kShallowStages) {
@@ -70,38 +66,50 @@ double estimate_time(const ConvArgs& args, const ForwardPlan& plan, int multipro
   return waves * (cost::kTileStart + loop + epilogue);
 }
 
-}  // namespace
-
 int ForwardPlan::shared_bytes() const {
-  return kHeaderBytes + signal.bytes() + weights.bytes() + kConsumers * stagings * kBoxBytes;
+  return kHeaderBytes + signal.bytes() + weights.bytes() + kConsumers * stagings * kBoxBytes +
+         other_bytes;
 }
 
-ForwardPlan plan_forward(const ConvArgs& args, int index) {
-  const TileShape tile = kForwardTiles[index];
+ForwardPlan lay_out(const ConvArgs& args, int rows, int columns) {
   const Taps taps(args.window, kMostHalo);
-  const int boxes = ceil_div(tile.rows() + taps.halo(), kMostBoxLines);
-  const int lines = round_up(ceil_div(tile.rows() + taps.halo(), boxes), 8);
+  const int boxes = ceil_div(rows + taps.halo(), kMostBoxLines);
+  const int lines = round_up(ceil_div(rows + taps.halo(), boxes), 8);
   const int weight_lines =
-      args.transposed ? tile.columns : clamp(round_up(args.group_inputs(), 16), 32, kBox);
-  const int weight_boxes = args.transposed ? 1 : ceil_div(tile.columns, kBox);
-  ForwardPlan plan{
-      index,
-      taps,
-      boxes,
-      lines,
-      weight_lines,
-      {2, boxes * lines * kLineBytes},
-      {2, weight_boxes * weight_lines * kLineBytes},
-      args.out.float_result ? 0 : kStagings + (args.out.residual_count && !args.out.is_linear()),
-      false};
+      args.transposed ? columns : clamp(round_up(args.group_inputs(), 16), 32, kBox);
+  const int weight_boxes = args.transposed ? 1 : ceil_div(columns, kBox);
+  const int tap_bytes = weight_boxes * weight_lines * kLineBytes;
+  const bool stages_residual = args.out.residual_count && !args.out.is_linear();
+  return {.tile = 0,
+          .rows = rows,
+          .columns = columns,
+          .taps = taps,
+          .signal_boxes = boxes,
+          .signal_box_lines = lines,
+          .weight_box_lines = weight_lines,
+          .tap_bytes = tap_bytes,
+          .signal = {2, boxes * lines * kLineBytes},
+          .weights = {2, tap_bytes},
+          .stagings = args.out.float_result ? 0 : kStagings + stages_residual,
+          .other_bytes = 0,
+          .resident = false};
+}
 
-  const int64_t all = taps.count * count_chunks(args);
-  if (taps.y_phases == 1 && args.outputs <= tile.columns && all <= kMostWeightStages) {
+void fill_shared_memory(const ConvArgs& args, ForwardPlan& plan, bool may_be_resident) {
+  const int64_t all = plan.taps.count * count_chunks(args);
+  if (may_be_resident && all <= kMostWeightStages) {
     ForwardPlan resident = plan;
     resident.weights.stages = all, resident.resident = true;
     if (resident.shared_bytes() <= kSharedBytes) plan = resident;
   }
   deepen_rings(plan);
+}
+
+ForwardPlan plan_forward(const ConvArgs& args, int index) {
+  const TileShape tile = kForwardTiles[index];
+  ForwardPlan plan = lay_out(args, tile.rows(), tile.columns);
+  plan.tile = index;
+  fill_shared_memory(args, plan, plan.taps.y_phases == 1 && args.outputs <= tile.columns);
   return plan;
 }
 

@@ -3,6 +3,7 @@
 
 #include "ops/conv/sm90/gradient_plan.h"
 #include "ops/conv/sm90/signal.cuh"
+#include "sm90/ring.cuh"
 #include "sm90/roles.cuh"
 
 namespace jaxkern::sm90 {
@@ -10,13 +11,28 @@ namespace jaxkern::sm90 {
 struct GradientParameters {
   SignalMap x, y_cotangent;
   GradientPlan plan;
-  int batch, outputs;
+  int outputs;
   int inputs, group_outputs;  // of a group of channels
   Activation input_activation;
   Matrix weights;
   bool float_result;
   float *bias, *partial_sums, *carries;  // the last two hold a tile for each part, and each block
 };
+
+// The ring's stages follow it. Each has the cotangent's boxes, then the windows.
+struct alignas(1024) GradientHeader {
+  union {
+    struct {  // for 16 bits: the left operands of the bias's slot, and of any after it
+      uint32_t ones[kSliceLines * kLineBytes / 4], zeros[kSliceLines * kLineBytes / 4];
+    };
+    float bias_totals[kWarp][kWarp];  // for float32: by the cotangent's copy, then by output
+  };
+  RingBarriers<kMostGradientStages> barriers;
+  cutlass::arch::ClusterBarrier activated[kMostGradientStages];
+};
+static_assert(sizeof(GradientHeader) == kGradientHeaderBytes);
+
+using ChunkRing = Ring<char, kMostGradientStages>;
 
 // Up to 64 rows of results.
 struct Destination {
@@ -49,6 +65,20 @@ struct Part {
     last_chunk = first_chunk + each + (piece < plan.chunks % pieces);
   }
 
+  // The place in the workspace of the sums of part `index`, or null if it is a whole tile.
+  __device__ __forceinline__ static float* partial_sums(const GradientParameters& p, int index) {
+    const bool is_split = index >= p.plan.whole && p.plan.splits > 1;
+    return is_split ? p.partial_sums + (index - p.plan.whole) * kSums : nullptr;
+  }
+
+  // In bytes from the start of a stage: the window of the tile's slot number `index`, and the line
+  // in it where that slot's tap starts.
+  __device__ __forceinline__ int2 locate_slot(const GradientPlan& plan, int index) const {
+    const int slot = first_slot + index, size = plan.taps.group_size;
+    return {plan.cotangent_bytes + (slot / size - first_slot / size) * plan.window_bytes,
+            slot % size * plan.taps.dilation * plan.clips * kLineBytes};
+  }
+
   // The windows of the signal that the tile's slots read.
   __device__ __forceinline__ int first_window(const GradientPlan& plan) const {
     return first_slot / plan.taps.group_size;
@@ -56,6 +86,10 @@ struct Part {
   __device__ __forceinline__ int count_windows(const GradientPlan& plan) const {
     return ceil_div(min(first_slot + kSlots, plan.slots), plan.taps.group_size) -
            first_window(plan);
+  }
+
+  __device__ __forceinline__ bool has_bias(const GradientParameters& p) const {
+    return p.bias && first_slot + kSlots > p.plan.slots;
   }
 
   // Where the finished sums of the tile's slot number `index` belong.

@@ -11,14 +11,16 @@ namespace jaxkern::sm90 {
 inline constexpr int kConsumerThreads = kConsumers * kWarpgroup, kAddThreads = 256;
 
 // Adds the tile `earlier`, if there is one, and writes the total to a tile of the workspace. There,
-// each consumer's thread has quads of four sums, and the threads lie side by side.
+// each consumer's thread has quads of four sums, and the threads lie side by side. It leaves out
+// box number `skipped`.
 template <int kBoxes, int kCount>
 __device__ __forceinline__ void set_aside(float (&sums)[kBoxes][kCount], const float* earlier,
-                                          float* to) {
+                                          float* to, int skipped) {
   constexpr int kInFlight = 4;  // loads. More would spill registers.
   const int thread = threadIdx.x - kWarpgroup;
 #pragma unroll
   for (int first = 0; first < kBoxes * kCount / 4; first += kInFlight) {
+    if (4 * first / kCount == skipped) continue;
     float4 loaded[kInFlight] = {};
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
@@ -35,11 +37,15 @@ __device__ __forceinline__ void set_aside(float (&sums)[kBoxes][kCount], const f
   }
 }
 
-// The row and the first column that a consumer's thread has of each 8 columns of a box. It has the
-// next column too, and both again 8 rows down.
+// A consumer's thread has two rows of a box, this far apart. tf32_gradient.cuh shuffles float32's.
+template <class T>
+inline constexpr int kRowGap = std::is_same_v<T, float> ? 1 : 8;
+
+// The first of those, and the first of the two columns that it has in each 8.
+template <class T>
 __device__ __forceinline__ int2 place_in_box(unsigned thread) {
-  const unsigned lane = thread % kWarp;
-  return make_int2(thread / kWarp % kWarpgroupWarps * 16 + lane / 4, lane % 4 * 2);
+  const unsigned lane = thread % kWarp, row = lane / 4 * (kRowGap<T> == 1 ? 2 : 1);
+  return make_int2(thread / kWarp % kWarpgroupWarps * 16 + row, lane % 4 * 2);
 }
 
 // Lane i of each four gives its word j to lane j, as that one's word i.
@@ -61,19 +67,19 @@ __device__ __forceinline__ void transpose_in_fours(uint32_t (&words)[4]) {
 template <class T, int kCount>
 __device__ __forceinline__ void store_box(const float (&sums)[kCount], const Destination& to,
                                           int pitch) {
-  const auto [first_row, first_column] = place_in_box(threadIdx.x);
+  const auto [first_row, first_column] = place_in_box<T>(threadIdx.x);
 #pragma unroll
   for (int h = 0; h < 2; ++h) {
-    const int row = first_row + 8 * h, columns = row < to.rows ? to.columns : 0;
+    const int row = first_row + kRowGap<T> * h, columns = row < to.rows ? to.columns : 0;
     const float* const pairs = sums + 2 * h;  // 4 apart
-    if (to.is_float) {
+    if (std::is_same_v<T, float> || to.is_float) {
       auto* const line = reinterpret_cast<float2*>(static_cast<float*>(to.data) +
                                                    int64_t{row} * pitch + first_column);
 #pragma unroll
       for (int j = 0; j < kCount / 4; ++j) {
         if (8 * j < columns) line[4 * j] = {pairs[4 * j], pairs[4 * j + 1]};
       }
-    } else {
+    } else if constexpr (!std::is_same_v<T, float>) {
       auto* const line = reinterpret_cast<uint4*>(static_cast<T*>(to.data) + int64_t{row} * pitch +
                                                   4 * first_column);
 #pragma unroll
@@ -101,7 +107,8 @@ __global__ void __launch_bounds__(kAddThreads)
   const Part<Tile> part(p.plan, p.plan.whole + index / kQuads);
   const Destination to =
       part.template destination<T>(p, thread / kWarpgroup * Tile::kBoxes + quad / kAcross);
-  const int row = place_in_box(thread).x, column = place_in_box(thread).y + quad % kAcross * 8;
+  const int row = place_in_box<T>(thread).x,
+            column = place_in_box<T>(thread).y + quad % kAcross * 8;
   const bool is_wanted = row < to.rows && column < to.columns;
 
   Quad total{};
@@ -121,11 +128,11 @@ __global__ void __launch_bounds__(kAddThreads)
   for (int y = 1; y < blockDim.y; ++y) add(totals[y * blockDim.x + threadIdx.x]);
 #pragma unroll
   for (int h = 0; h < 2; ++h) {
-    if (row + 8 * h >= to.rows) return;
-    const int64_t pair = (int64_t{row + 8 * h} * p.outputs + column) / 2;
+    if (row + kRowGap<T> * h >= to.rows) return;
+    const int64_t pair = (int64_t{row + kRowGap<T> * h} * p.outputs + column) / 2;
     if (to.is_float) {
       static_cast<float2*>(to.data)[pair] = {total[2 * h], total[2 * h + 1]};
-    } else {
+    } else if constexpr (!std::is_same_v<T, float>) {
       static_cast<uint32_t*>(to.data)[pair] = Element<T>::pack(total[2 * h], total[2 * h + 1]);
     }
   }

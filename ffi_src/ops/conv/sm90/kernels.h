@@ -57,19 +57,31 @@ inline bool supports(const AntiAliasConvArgs& args) {
          args.batch * ceil_div(args.y_steps, kBox) < 1 << 30;
 }
 
-// The phases of x must start on a box too. float32 needs room for a copy of both operands, each of
-// which starts on a line.
-inline bool supports(const WeightGradientArgs& args) {
-  const int64_t copies = round_up(args.batch * args.x_steps * args.inputs, kLineElements<float>) +
-                         args.batch * args.y_steps * args.outputs;
-  return supports(args, {args.y_cotangent, args.weights, {args.bias, 0, 0}}) &&
-         (args.window.stride == 1 || args.group_inputs() % kBox == 0) &&
-         args.input_activation.keeps_zero() &&
-         (args.dtype != DType::kFloat32 || copies <= args.workspace.room<float>());
+// The middle signal is a 16-bit operand in registers. Its activation is a Snake or an ELU, and the
+// first layer's must be of the same kind: a Snake, or a named one.
+inline constexpr int kUnitOutputs = 256, kUnitReach = 128, kEluUnitChannels = 128;
+
+inline bool supports(const ResidualUnitArgs& args) {
+  const auto& [first, second] = args;
+  return first.dtype != DType::kFloat32 && !first.transposed && !second.transposed &&
+         supports(first) && supports(second) && second.outputs <= kUnitOutputs &&
+         (first.window.taps - 1) * first.window.dilation <= kUnitReach &&
+         (second.in.snake.alpha
+              ? !first.in.activation
+              : !first.in.snake.alpha && second.in.activation == Activation::kElu &&
+                    first.outputs <= kEluUnitChannels);
 }
 
-void conv1d(Executor, const ConvArgs&);
-void conv1d(Executor, const AntiAliasConvArgs&);
+// The phases of x must start on a box too.
+inline bool supports(const WeightGradientArgs& args) {
+  return supports(args, {args.y_cotangent, args.weights, {args.bias, 0, 0}}) &&
+         (args.window.stride == 1 || args.group_inputs() % kBox == 0) &&
+         args.input_activation.keeps_zero();
+}
+
+void conv1d(Executor, std::span<const ConvArgs>);
+void conv1d(Executor, std::span<const AntiAliasConvArgs>);
+void conv1d(Executor, const ResidualUnitArgs&);
 void conv1d_weight_gradient(Executor, const WeightGradientArgs&);
 
 }  // namespace jaxkern::sm90

@@ -41,19 +41,18 @@ class RowSums {
 
   __device__ __forceinline__ void store() {
     if (out_.residual_count) add_loaded(kTurns - 1);
-    if (out_.rescales()) {
-      const int length = out_.length_of(entry_);
+    if (out_.scale != 1) {
 #pragma unroll
-      for (int i = 0; i < kColumns / 2; ++i) {
-        sums[i] = row_ + i / 2 % 2 * 8 < length ? sums[i] * out_.scale : 0;
-      }
+      for (float& sum : sums) sum *= out_.scale;
     }
+    const int length = out_.length_of(entry_);
     T* const start = out_.y.at<T>(entry_, row_, 0);
     for_each_piece([&]<int kPairs>(int h, int first, int column) {
       Piece<kPairs> piece;
 #pragma unroll
       for (int i = 0; i < kPairs; ++i)
         piece[i] = Pair<T>::of(at(h, first + i, 0), at(h, first + i, 1));
+      if (row_ + 8 * h >= length) piece = {};
       // A plain store is sometimes split into words.
       if (has(h, column)) __stwb(bits_at<kPairs>(start, h, column), bit_cast<Bits<kPairs>>(piece));
     });

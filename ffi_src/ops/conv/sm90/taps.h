@@ -25,6 +25,7 @@ struct Taps {
   int groups;  // for each phase of y
   bool flipped;
 
+  Taps() = default;
   Taps(const Window& w, int most_halo)
       : count(w.taps),
         period(w.stride * w.upsampling),
@@ -43,6 +44,11 @@ struct Taps {
   // The phases of y are taken in the order of their first taps. This is the one at that `turn`.
   JAXKERN_INLINE int y_phase(int turn) const {
     return y_phases == 1 ? 0 : modulo(before - turn * dilation);
+  }
+
+  // Those that reach that phase.
+  JAXKERN_INLINE int count_at(int turn) const {
+    return y_phases == 1 ? count : std::max(count - turn + period - 1, 0) / period;
   }
 
   JAXKERN_INLINE TapGroup group(int turn, int index) const {

@@ -10,8 +10,16 @@
 namespace jaxkern::sm90 {
 
 inline constexpr int kConsumers = 2, kThreads = kWarpgroup * (1 + kConsumers);
+inline constexpr int kLoaders = 2;  // warps of a convolution: for the signal, and for the weights
 
 inline constexpr double kLoadedByteCycles = 1.0 / 44;  // from the L2 cache, measured on an H100
+
+inline int element_bytes(const Convolution& c) { return c.dtype == DType::kFloat32 ? 4 : 2; }
+
+// The pieces of a group's inputs that each fill a line.
+inline int64_t count_chunks(const Convolution& c) {
+  return ceil_div(c.group_inputs() * element_bytes(c), kLineBytes);
+}
 
 // Each consumer sums `boxes` of 64 rows, by all the columns.
 struct TileShape {
@@ -37,12 +45,26 @@ struct StaticTile {
 };
 
 // Calls `f.template operator()<Tile>()` for the tile with that index.
+JAXKERN_CALLS_ANY
 template <const auto& kTiles, size_t kIndex = 0, class F>
-void dispatch_tile(size_t index, F&& f) {
+JAXKERN_INLINE void dispatch_tile(size_t index, F&& f) {
   if constexpr (kIndex < kTiles.size()) {
     if (index > kIndex) return dispatch_tile<kTiles, kIndex + 1>(index, f);
     f.template operator()<StaticTile<kTiles[kIndex].boxes, kTiles[kIndex].columns>>();
   }
+}
+
+// The warps that work on the stages as they land: the two that the producer has to spare, and one
+// more warpgroup if the sums leave registers for it. An epilogue that is not linear takes more
+// registers, so its largest tiles have no activators. Nor do those apply a scale or lengths.
+constexpr int count_activators(TileShape tile, bool is_linear = true) {
+  const int sums = tile.boxes * tile.columns / 2;  // of each thread
+  if (is_linear) return sums < 192 ? 2 + kWarpgroupWarps : 2;
+  return sums <= 128 ? 2 + kWarpgroupWarps : 0;
+}
+
+constexpr int count_block_threads(int activators) {
+  return kThreads + (activators > 2) * kWarpgroup;
 }
 
 // Whether activators have a fast form of it. A smaller slope has no 16-bit parts.
@@ -55,6 +77,10 @@ JAXKERN_INLINE bool is_rectifier(const Activation& activation) {
 // The cycles for each line, when so many activators share the work. Measured on an H200.
 inline double activating_cycles(const Activation& activation, int activators) {
   return (!activation ? 0 : is_rectifier(activation) ? 18.0 : 90.0) / activators;
+}
+
+inline double activating_cycles(const Prologue& in, int activators) {
+  return in.snake.alpha ? 45.0 / activators : activating_cycles(in.activation, activators);
 }
 
 // Activators work beside the products, but take some of shared memory's bandwidth from them.

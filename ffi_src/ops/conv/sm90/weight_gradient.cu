@@ -9,80 +9,85 @@
 // order, so the bits never vary. Tensor cores bound wide layers, and memory narrow ones.
 //
 // If x has an activation, the producer's other three warps apply it to each window as it lands.
+// float32 needs more of them: see tf32_gradient.cuh.
 #include <bit>
 
 #include "ops/conv/sm90/activators.cuh"
 #include "ops/conv/sm90/gradient_part.cuh"
 #include "ops/conv/sm90/gradient_sums.cuh"
-#include "ops/conv/sm90/high_and_low.h"
 #include "ops/conv/sm90/kernels.h"
-#include "sm90/ring.cuh"
-#include "sm90/roles.cuh"
-#include "sm90/wgmma.cuh"
+#include "ops/conv/sm90/tf32_gradient.cuh"
 
 namespace jaxkern::sm90 {
 namespace {
 
-// The ring's stages follow it. Each has the cotangent's boxes, then the windows.
-struct alignas(1024) Header {
-  uint32_t ones[kSliceLines * kLineBytes / 4], zeros[kSliceLines * kLineBytes / 4];
-  RingBarriers<kMostGradientStages> barriers;
-  cutlass::arch::ClusterBarrier activated[kMostGradientStages];
-};
-static_assert(sizeof(Header) == kGradientHeaderBytes);
+using Header = GradientHeader;
 
-using ChunkRing = Ring<char, kMostGradientStages>;
+// The lines of the cotangent that one copy takes.
+template <class T>
+JAXKERN_INLINE int count_copied_lines(const GradientPlan& plan) {
+  return std::is_same_v<T, float> ? kSliceLines : plan.lines;
+}
 
-// Run by the whole first warp. Each lane loads one box of the cotangent or one window of the
-// signal.
-template <class Tile>
+// Run by the whole first warp. Each lane makes one copy: of the cotangent, or of a line of inputs
+// in one window of the signal.
+template <class T, class Tile>
 __device__ __forceinline__ void load_chunks(const GradientParameters& p, ChunkRing ring) {
-  constexpr int kBoxes = (Tile::kColumns + kBox - 1) / kBox;
+  constexpr int kAcross = ceil_div(Tile::kColumns, kLineElements<T>);
+  constexpr int kWindowCopies = kBox / kLineElements<T>;
   const GradientPlan& plan = p.plan;
-  const int lane = threadIdx.x, box_bytes = plan.steps * kLineBytes;
+  const int lane = threadIdx.x, copied_lines = count_copied_lines<T>(plan);
+  const int of_signal = lane - kAcross * (plan.lines / copied_lines);
   for (int index = blockIdx.x; index < plan.parts(); index += gridDim.x) {
     const Part<Tile> part(plan, index);
     const int first_window = part.first_window(plan), windows = part.count_windows(plan);
-    const bool is_signal = lane >= kBoxes;
-    int phase = plan.taps.y_phase(part.turn), channel = part.column + lane * kBox, line = 0;
-    int offset = lane * box_bytes;
-    if (is_signal) {
-      const int window = first_window + lane - kBoxes;
+    int phase = plan.taps.y_phase(part.turn),
+        channel = part.column + lane % kAcross * kLineElements<T>;
+    int line = lane / kAcross * copied_lines / plan.clips,
+        offset = lane * copied_lines * kLineBytes;
+    if (of_signal >= 0) {
+      const int window = first_window + of_signal / kWindowCopies;
       const TapGroup group = plan.taps.group(part.turn, window / plan.input_boxes);
       phase = group.phase, line = group.line;
-      channel = part.column / p.group_outputs * p.inputs + window % plan.input_boxes * kBox;
-      offset = kBoxes * box_bytes + (lane - kBoxes) * plan.window_bytes();
+      channel = part.column / p.group_outputs * p.inputs + window % plan.input_boxes * kBox +
+                of_signal % kWindowCopies * kLineElements<T>;
+      offset = plan.cotangent_bytes + of_signal * plan.window_lines * kLineBytes;
     }
-    const int bytes = kBoxes * box_bytes + windows * plan.window_bytes();
+    const int bytes = plan.cotangent_bytes + windows * plan.window_bytes, steps = plan.steps();
     for (int chunk = part.first_chunk; chunk < part.last_chunk; ++chunk, ring.advance()) {
-      const int pass = chunk % plan.passes, clip = chunk / plan.passes / plan.chunks_per_clip;
-      const int step = chunk / plan.passes % plan.chunks_per_clip * plan.steps;
-      const bool is_low = pass == (is_signal ? 2 : 1);
+      const int clip = chunk / plan.chunks_per_clip * plan.clips;
+      const int step = chunk % plan.chunks_per_clip * steps;
       if (lane == 0) ring.reserve(bytes);
       __syncwarp();
-      if (lane >= kBoxes + windows) continue;
-      (is_signal ? p.x : p.y_cotangent)
-          .load(ring.barriers.full[ring.index], &ring.stage() + offset, phase,
-                {channel, step + line, clip + is_low * p.batch});
+      if (of_signal >= windows * kWindowCopies) continue;
+      (of_signal >= 0 ? p.x : p.y_cotangent)
+          .load_clips(ring.barriers.full[ring.index], &ring.stage() + offset, phase,
+                      {channel, step + line, clip});
     }
   }
 }
 
 template <class T, class Tile>
-__device__ __forceinline__ void activate_windows(const GradientParameters& p, ChunkRing ring,
-                                                 Header& header, int warp) {
+__device__ __forceinline__ void rewrite_chunks(const GradientParameters& p, ChunkRing ring,
+                                               Header& header, int warp) {
+  constexpr bool kIsFloat = std::is_same_v<T, float>;
   const GradientPlan& plan = p.plan;
   const Activator<T, kGradientActivators> activator{warp};
-  char* const windows = ring.stages + ceil_div(Tile::kColumns, kBox) * plan.steps * kLineBytes;
+  const CotangentTransposer<Tile> transposer{header, warp};
 #pragma unroll 1
   for (int index = blockIdx.x; index < plan.parts(); index += gridDim.x) {
     const Part<Tile> part(plan, index);
-    const int lines = part.count_windows(plan) * plan.window_lines;
+    const int lines = part.count_windows(plan) * plan.window_bytes / kLineBytes;
+    const bool sums_bias = kIsFloat && part.has_bias(p);
+    if (sums_bias) transposer.clear_bias(plan.lines);
 #pragma unroll 1
     for (int left = part.last_chunk - part.first_chunk; left > 0; --left, ring.advance()) {
-      activator.rewrite(windows + ring.acquire(), lines, p.input_activation);
+      char* const stage = ring.stages + ring.acquire();
+      if (kIsFloat) transposer.transpose(stage, plan.lines, sums_bias);
+      activator.rewrite(stage + plan.cotangent_bytes, lines, p.input_activation);
       hand_to_consumers(header.activated[ring.index]);
     }
+    if (sums_bias) transposer.store_bias(p, index);
   }
 }
 
@@ -90,22 +95,21 @@ __device__ __forceinline__ void activate_windows(const GradientParameters& p, Ch
 template <class T, class Tile>
 __device__ __forceinline__ void multiply_chunks(const GradientParameters& p, const Header& header,
                                                 float (&sums)[Tile::kBoxes][Tile::kColumns / 2],
-                                                int first_slot, int consumer, int first_chunk,
-                                                int last_chunk, ChunkRing& ring) {
+                                                const Part<Tile>& part, int consumer,
+                                                int first_chunk, int last_chunk, ChunkRing& ring) {
   using Operand = Descriptor<Major::MN>;
   const GradientPlan& plan = p.plan;
-  const int box_bytes = plan.steps * kLineBytes, size = plan.taps.group_size;
-  const int mine = first_slot + consumer * Tile::kBoxes;
-  const int slot = mine + threadIdx.x % Tile::kBoxes;  // each lane places one box
-  const int offset = ceil_div(Tile::kColumns, kBox) * box_bytes +
-                     (slot / size - first_slot / size) * plan.window_bytes() +
-                     slot % size * plan.taps.dilation * kLineBytes;
+  const int box_bytes = plan.lines * kLineBytes, mine = part.first_slot + consumer * Tile::kBoxes;
+  // Each lane places one box.
+  const auto [window, tap] =
+      part.locate_slot(plan, consumer * Tile::kBoxes + threadIdx.x % Tile::kBoxes);
   int offsets[Tile::kBoxes];
 #pragma unroll
-  for (int box = 0; box < Tile::kBoxes; ++box) offsets[box] = __shfl_sync(kWholeWarp, offset, box);
+  for (int box = 0; box < Tile::kBoxes; ++box)
+    offsets[box] = __shfl_sync(kWholeWarp, window + tap, box);
   const Operand stages(ring.stages, box_bytes), ones(header.ones, box_bytes),
       zeros(header.zeros, box_bytes);
-  int chunk = first_chunk, pass = first_chunk % plan.passes;
+  int chunk = first_chunk;
   fence(sums);
 #pragma unroll 1
   do {
@@ -120,8 +124,7 @@ __device__ __forceinline__ void multiply_chunks(const GradientParameters& p, con
         const Operand g = (stage + line * kLineBytes).slice(slice);
 #pragma unroll
         for (int box = 0; box < Tile::kBoxes; ++box) {
-          // The last of three passes has the cotangent's high part again.
-          const Operand constant = mine + box == plan.slots && pass < 2 ? ones : zeros;
+          const Operand constant = mine + box == plan.slots ? ones : zeros;
           wgmma<T, 1>(sums[box], mine + box < plan.slots ? g + offsets[box] : constant, g,
                       /*keep=*/true);
         }
@@ -129,9 +132,8 @@ __device__ __forceinline__ void multiply_chunks(const GradientParameters& p, con
       cute::warpgroup_commit_batch();
       cute::warpgroup_wait<1>();
       if (line == 0 && chunk > first_chunk) ring.release_previous();
-    } while ((line += kBox) < plan.steps);
+    } while ((line += kBox) < plan.lines);
     ring.advance();
-    if (++pass == plan.passes) pass = 0;
   } while (++chunk < last_chunk);
   cute::warpgroup_wait<0>();
   fence(sums);
@@ -143,8 +145,11 @@ __device__ __forceinline__ void sum_part(const GradientParameters& p, const Head
                                          int index, int consumer, ChunkRing& ring) {
   const GradientPlan& plan = p.plan;
   const Part<Tile> part(plan, index);
-  const int segment = plan.carries ? kSegmentSteps / plan.steps : plan.chunks;
-  const bool is_split = index >= plan.whole && plan.splits > 1;
+  const int segment = plan.carries ? kSegmentSteps / plan.lines : plan.chunks;
+  constexpr bool kIsFloat = std::is_same_v<T, float>;
+  const bool is_split = Part<Tile>::partial_sums(p, index);
+  // In float32, the transposers write the bias's slot.
+  const int skipped = kIsFloat ? plan.slots - part.first_slot - consumer * Tile::kBoxes : -1;
   float sums[Tile::kBoxes][Tile::kColumns / 2];
 #pragma unroll 1
   for (int first = part.first_chunk, last;; first = last) {
@@ -152,12 +157,16 @@ __device__ __forceinline__ void sum_part(const GradientParameters& p, const Head
     for (int i = 0; i < Tile::kBoxes * Tile::kColumns / 2; ++i)
       sums[2 * i / Tile::kColumns][i % (Tile::kColumns / 2)] = 0;
     last = min(first + segment, part.last_chunk);
-    multiply_chunks<T, Tile>(p, header, sums, part.first_slot, consumer, first, last, ring);
+    if constexpr (kIsFloat) {
+      multiply_tf32_chunks<Tile>(p, header, sums, part, consumer, last - first, ring);
+    } else {
+      multiply_chunks<T, Tile>(p, header, sums, part, consumer, first, last, ring);
+    }
     const bool is_first = first == part.first_chunk, is_last = last == part.last_chunk;
     if (is_split || !is_first || !is_last) {
       float* const carry = p.carries + blockIdx.x * part.kSums;
       set_aside(sums, is_first ? nullptr : carry,
-                is_split && is_last ? p.partial_sums + (index - plan.whole) * part.kSums : carry);
+                is_split && is_last ? Part<Tile>::partial_sums(p, index) : carry, skipped);
     }
     if (is_last) break;
   }
@@ -166,8 +175,9 @@ __device__ __forceinline__ void sum_part(const GradientParameters& p, const Head
     const Destination each =
         part.template destination<T>(p, consumer * Tile::kBoxes + threadIdx.x % Tile::kBoxes);
 #pragma unroll
-    for (int box = 0; box < Tile::kBoxes; ++box)
-      store_box<T>(sums[box], each.of_lane(box), p.outputs);
+    for (int box = 0; box < Tile::kBoxes; ++box) {
+      if (box != skipped) store_box<T>(sums[box], each.of_lane(box), p.outputs);
+    }
   }
   __syncwarp();
 }
@@ -181,10 +191,12 @@ __global__ void __launch_bounds__(kThreads, 1)
     for (auto& activated : header->activated) activated.init(kGradientActivators * kWarp);
     header->barriers.init(kConsumers * kWarpgroupWarps);
   }
-  for (unsigned i = threadIdx.x; i < std::size(header->ones); i += kThreads) {
-    header->ones[i] = Element<T>::pack(1, 1), header->zeros[i] = 0;
+  if constexpr (!std::is_same_v<T, float>) {
+    for (unsigned i = threadIdx.x; i < std::size(header->ones); i += kThreads) {
+      header->ones[i] = Element<T>::pack(1, 1), header->zeros[i] = 0;
+    }
+    cute::tma_store_fence();  // wgmma reads them as TMA would
   }
-  cute::tma_store_fence();  // wgmma reads them as TMA would
   __syncthreads();
 
   ChunkRing ring{reinterpret_cast<char*>(header + 1), header->barriers, p.plan.ring.stages,
@@ -193,9 +205,9 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (consumer < 0) {
     Registers::give_as_producer();
     if (const int warp = warp_index(); warp == 0) {
-      load_chunks<Tile>(p, ring);
-    } else if (p.input_activation) {
-      activate_windows<T, Tile>(p, ring, *header, warp - 1);
+      load_chunks<T, Tile>(p, ring);
+    } else if (std::is_same_v<T, float> || p.input_activation) {
+      rewrite_chunks<T, Tile>(p, ring, *header, warp - 1);
     }
   } else {
     Registers::take_as_consumer();
@@ -209,14 +221,13 @@ template <class T, class Tile>
 void launch_plan(Executor stream, WeightGradientArgs args, const GradientPlan& plan,
                  int multiprocessors) {
   constexpr int kSums = Part<Tile>::kSums;
-  const int entries = args.batch * (plan.passes > 1 ? 2 : 1),
-            split = plan.splits > 1 ? plan.rest : 0;
+  const int split = plan.splits > 1 ? plan.rest : 0;
   const GradientParameters parameters{
-      SignalMap::make<T>(args.x, entries, args.x_steps, args.window.stride, plan.window_lines),
-      SignalMap::make<T>(args.y_cotangent, entries, args.y_steps, args.window.upsampling,
-                         plan.steps),
+      SignalMap::make<Loaded<T>>(args.x, args.batch, args.x_steps, args.window.stride,
+                                 plan.window_lines / plan.clips, plan.clips),
+      SignalMap::make<T>(args.y_cotangent, args.batch, args.y_steps, args.window.upsampling,
+                         count_copied_lines<T>(plan) / plan.clips, plan.clips),
       plan,
-      int(args.batch),
       int(args.outputs),
       int(args.group_inputs()),
       int(args.group_outputs()),
@@ -236,15 +247,13 @@ void launch_plan(Executor stream, WeightGradientArgs args, const GradientPlan& p
 
 }  // namespace
 
-void conv1d_weight_gradient(Executor stream, const WeightGradientArgs& given) {
-  const bool is_float = given.dtype == DType::kFloat32;
-  const WeightGradientArgs args = is_float ? split_into_high_and_low(stream, given) : given;
+void conv1d_weight_gradient(Executor stream, const WeightGradientArgs& args) {
   const int multiprocessors = device_attribute(cudaDevAttrMultiProcessorCount);
-  const GradientPlan plan = choose_gradient_plan(args, is_float ? 3 : 1, multiprocessors);
-  dispatch_tile<kGradientTiles>(plan.tile, [&]<class Tile>() {
-    (args.dtype == DType::kFloat16
-         ? launch_plan<Float16, Tile>
-         : launch_plan<BFloat16, Tile>)(stream, args, plan, multiprocessors);
+  const GradientPlan plan = choose_gradient_plan(args, multiprocessors);
+  dispatch_float(args.dtype, [&]<class T>() {
+    dispatch_tile<kGradientTiles>(plan.tile, [&]<class Tile>() {
+      launch_plan<T, Tile>(stream, args, plan, multiprocessors);
+    });
   });
 }
 

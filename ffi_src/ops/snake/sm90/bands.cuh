@@ -29,6 +29,7 @@ class BandedFilter {
  public:
   static constexpr int kTaps = 12, kCentre = 5;
 
+  BandedFilter() = default;
   explicit BandedFilter(const Resampler& filter) : tap_{} {
     for (int ends = 0; ends < 4; ++ends) {
       for (int k = 0; k < kTaps; ++k) {
@@ -59,6 +60,7 @@ struct BandedFilters {
   BandedFilter<true> up;
   BandedFilter<false> down;
 
+  BandedFilters() = default;
   explicit BandedFilters(const SnakeFilters& filters) : up(filters.up), down(filters.down) {}
 };
 

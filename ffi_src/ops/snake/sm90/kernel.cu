@@ -3,6 +3,7 @@
 // A block loads a tile of 64 channels by TMA. Each of its four warps streams down 16 of them, in
 // place, and the block stores the tile. Blocks in different phases share a multiprocessor. With the
 // filters on tensor cores, memory bounds all three passes.
+#include "ops/snake/addend.cuh"
 #include "ops/snake/sm90/banded.cuh"
 #include "ops/snake/sm90/kernel.h"
 #include "ops/snake/stream.h"
@@ -23,12 +24,23 @@ constexpr int kTiles = kPass == Pass::kForward ? 1 : 2;
 template <Pass kPass>
 constexpr int kResidentBlocks = kPass == Pass::kForward ? 7 : 4;
 
-struct Parameters {
-  CUtensorMap x, derivative, out;
+struct Member {
+  CUtensorMap x, derivative, addend, out;
   SnakeArgs args;
+};
+
+template <Pass kPass>
+struct Parameters {
+  static constexpr int kMembers = kPass == Pass::kForward ? kMostMembers : 1;
+
+  Member members[kMembers];  // by blockIdx.y. They have one shape.
   BandedFilters bands;
   StreamFilters<2> stream;
   Divisor<uint32_t> slices, chunks;  // tiles across the channels and along time
+
+  __device__ __forceinline__ const Member& own() const {
+    return members[kMembers > 1 ? blockIdx.y : 0];
+  }
 };
 
 // The tile of x follows it, and then the derivative's.
@@ -45,9 +57,9 @@ __device__ __forceinline__ char* chunk_at(char* tile, int line, int index) {
 
 // Does one channel of a tile again on ordinary cores, where a NaN spreads no further than it must.
 template <Pass kPass, class T>
-__device__ __forceinline__ void redo_channel(const Parameters& p, char* tile, Corner corner,
+__device__ __forceinline__ void redo_channel(const Parameters<kPass>& p, char* tile, Corner corner,
                                              int channel, int length) {
-  const SnakeArgs& args = p.args;
+  const SnakeArgs& args = p.own().args;
   const int64_t inner = args.rows.inner, column = corner.column + channel;
   const int left = length - corner.line;
   if (column >= inner || left <= 0) return;
@@ -79,12 +91,14 @@ __device__ __forceinline__ ParameterSums<float> add_quad(ParameterSums<float> su
 
 template <Pass kPass, class T, class Snake>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks<kPass>)
-    banded_snake_kernel(const __grid_constant__ Parameters p) {
+    banded_snake_kernel(const __grid_constant__ Parameters<kPass> p) {
   using Block = typename Snake::Block;
   extern __shared__ __align__(1024) char shared[];
   auto& [interior, landed] = *reinterpret_cast<Header<Snake>*>(shared);
   char* const tile = shared + sizeof(Header<Snake>);
-  const SnakeArgs& args = p.args;
+  const Member& own = p.own();
+  const SnakeArgs& args = own.args;
+  const bool has_addend = kPass == Pass::kCotangent && args.addend;
   const int warp = warp_index(), lane = threadIdx.x % kWarp;
 
   // From the end, which the kernel before wrote last and the L2 cache may still hold.
@@ -96,9 +110,10 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<kPass>)
     cutlass::arch::fence_barrier_init();
     landed.arrive_and_expect_tx(kTiles<kPass> * kTileBytes);
     const Corner with_halo{corner.column, corner.line - kBlockSteps, corner.entry};
-    tma_load(p.x, landed, tile, with_halo);
+    tma_load(own.x, landed, tile, with_halo);
     if constexpr (kPass != Pass::kForward)
-      tma_load(p.derivative, landed, tile + kTileBytes, with_halo);
+      tma_load(own.derivative, landed, tile + kTileBytes, with_halo);
+    if (has_addend) tma_prefetch(own.addend, corner);
   }
   if (warp == 1 + blockIdx.x % 3) interior[lane].fill(p.bands, WindowPlace::interior());
 
@@ -138,15 +153,28 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<kPass>)
 
   cute::tma_store_fence();
   __syncthreads();
+  if (has_addend) {  // it takes the derivative's place
+    if (threadIdx.x == 0) {
+      landed.arrive_and_expect_tx(kTileSteps * kLineBytes);
+      tma_load(own.addend, landed, tile + kTileBytes, corner);
+    }
+    landed.wait(1);
+    add_tile(reinterpret_cast<T*>(tile), reinterpret_cast<T*>(tile + kTileBytes), kTileSteps * kBox,
+             threadIdx.x, kThreads);
+    cute::tma_store_fence();
+    __syncthreads();
+  }
   if (threadIdx.x == 0 && args.out) {
-    tma_store(p.out, tile, corner);
+    tma_store(own.out, tile, corner);
     cute::tma_store_wait<0>();
   }
 }
 
 template <Pass kPass, class T, Decimation kDecimation = Decimation::kSplit>
-void launch_tiles(Executor stream, const SnakeArgs& args, const SnakeFilters& filters) {
+void launch_tiles(Executor stream, std::span<const SnakeArgs> members,
+                  const SnakeFilters& filters) {
   using Snake = BandedSnake<kPass, T, kDecimation>;
+  const SnakeArgs& args = members[0];
   const auto [outer, length, inner] = args.rows;
   const auto map = [&](const void* data, int box_lines) {
     const Matrix matrix{const_cast<void*>(data), inner, length * inner};
@@ -154,25 +182,35 @@ void launch_tiles(Executor stream, const SnakeArgs& args, const SnakeFilters& fi
   };
   const int64_t slices = ceil_div(inner, kBox), chunks = ceil_div(length, kTileSteps);
   args.require_slots(chunks);
-  const Parameters parameters{map(args.x, kTileLines),   map(args.derivative, kTileLines),
-                              map(args.out, kTileSteps), args,
-                              BandedFilters(filters),    StreamFilters<2>(filters),
-                              Divisor<uint32_t>(slices), Divisor<uint32_t>(chunks)};
+  Parameters<kPass> parameters{{},
+                               BandedFilters(filters),
+                               StreamFilters<2>(filters),
+                               Divisor<uint32_t>(slices),
+                               Divisor<uint32_t>(chunks)};
+  std::ranges::transform(members, parameters.members, [&](const SnakeArgs& each) {
+    return Member{map(each.x, kTileLines), map(each.derivative, kTileLines),
+                  map(each.addend, kTileSteps), map(each.out, kTileSteps), each};
+  });
   const size_t shared_bytes = sizeof(Header<Snake>) + kTiles<kPass> * kTileBytes;
-  launch(banded_snake_kernel<kPass, T, Snake>, {outer * chunks * slices, kThreads, shared_bytes},
-         stream, parameters);
+  const Grid grid{.blocks = outer * chunks * slices,
+                  .threads = kThreads,
+                  .shared_bytes = shared_bytes,
+                  .copies = unsigned(members.size())};
+  launch(banded_snake_kernel<kPass, T, Snake>, grid, stream, parameters);
   finish_parameter_cotangents(stream, args, chunks);
 }
 
 }  // namespace
 
-void anti_alias_snake(Executor stream, const SnakeArgs& args, const SnakeFilters& filters) {
+void anti_alias_snakes(Executor stream, std::span<const SnakeArgs> members,
+                       const SnakeFilters& filters) {
+  const SnakeArgs& args = members[0];
   const bool is_bfloat16 = args.dtype == DType::kBFloat16;
   if (is_bfloat16 && args.pass == Pass::kForward && args.may_use_tf32) {
-    return launch_tiles<Pass::kForward, BFloat16, Decimation::kTf32>(stream, args, filters);
+    return launch_tiles<Pass::kForward, BFloat16, Decimation::kTf32>(stream, members, filters);
   }
   dispatch_pass(args.pass, [&]<Pass kPass>() {
-    (is_bfloat16 ? launch_tiles<kPass, BFloat16> : launch_tiles<kPass, Float16>)(stream, args,
+    (is_bfloat16 ? launch_tiles<kPass, BFloat16> : launch_tiles<kPass, Float16>)(stream, members,
                                                                                  filters);
   });
 }

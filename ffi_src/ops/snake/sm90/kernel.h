@@ -3,7 +3,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <tuple>
 
+#include "ops/members.h"
 #include "ops/snake/snake.h"
 
 namespace jaxkern::sm90 {
@@ -28,6 +30,18 @@ inline bool supports(const SnakeArgs& args, const SnakeFilters& filters) {
          std::max({outer, length, inner}) < 1 << 29;
 }
 
-void anti_alias_snake(Executor, const SnakeArgs&, const SnakeFilters&);
+// Only forward passes of one shape share a launch.
+inline bool supports(std::span<const SnakeArgs> members, const SnakeFilters& filters) {
+  const auto kind = [](const SnakeArgs& args) {
+    return std::tuple(args.dtype, args.rows.outer, args.rows.length, args.rows.inner,
+                      args.may_use_tf32);
+  };
+  return std::ranges::all_of(members, [&](const SnakeArgs& args) {
+    const bool is_alike = args.pass == Pass::kForward && kind(args) == kind(members[0]);
+    return supports(args, filters) && (members.size() == 1 || is_alike);
+  });
+}
+
+void anti_alias_snakes(Executor, std::span<const SnakeArgs>, const SnakeFilters&);
 
 }  // namespace jaxkern::sm90

@@ -12,7 +12,6 @@ from jaxkern._core.broadcasting import with_size
 from jaxkern._core.custom_call import call_target
 from jaxkern._core.dtypes import KERNEL_FLOATS
 from jaxkern._core.manifest import Target
-from jaxkern._core.platforms import Hardware
 from jaxkern.ops.conv.folding import pad_axis
 from jaxkern.ops.conv.kernels.dense import call_in_layout
 from jaxkern.ops.conv.kernels.layout import ALIGNMENT, unfolded_layout
@@ -29,7 +28,7 @@ CHUNK_BYTES, ROUND_CHUNKS = 16, 6
 
 
 class PackedKernel(NamedTuple):
-    """A kernel with the copy that `pack` made of it. `conv1d` takes it in the kernel's place."""
+    """A kernel with its `Operands.packed`. A convolution takes it in the kernel's place."""
 
     kernel: Array
     packed: Array
@@ -50,12 +49,12 @@ def takes(operands: Operands, layer: Layer) -> bool:
     )
 
 
-def call(hardware: Hardware, operands: Operands, layer: Layer) -> list[Array]:
+def call(operands: Operands, layer: Layer) -> list[Array]:
     layout = unfolded_layout(layer.window, *operands.kernel.shape[1:])
     weights = pack(operands.kernel) if operands.packed is None else operands.packed
     operands = operands._replace(x_lengths=None)  # they are y's
     return call_in_layout(
-        hardware, TARGET, layout, weights, operands, layer, taps=layer.window.taps, **FILTERS
+        TARGET, layout, weights, operands, layer, taps=layer.window.taps, **FILTERS
     )
 
 

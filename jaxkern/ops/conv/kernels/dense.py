@@ -1,4 +1,4 @@
-"""The kernel for any dense layer, and for its signal's gradient: sm90/forward.cu."""
+"""The kernel for any dense layer, and for its signal's gradient: sm90/forward.cu, or short.cu."""
 
 import math
 from typing import Any
@@ -10,7 +10,6 @@ from jax.core import ShapedArray
 
 from jaxkern._core.custom_call import call_target
 from jaxkern._core.manifest import Target
-from jaxkern._core.platforms import Hardware
 from jaxkern.ops.activations import attributes_of
 from jaxkern.ops.conv.folding import count_lines, pad_axis, resize
 from jaxkern.ops.conv.kernels.layout import (
@@ -18,11 +17,6 @@ from jaxkern.ops.conv.kernels.layout import (
     BOX,
     Layout,
     cheapest_layout,
-    fills_gpu,
-    has_short_clips,
-    pack_clips,
-    packed_periods,
-    packing_pays,
     pad_to,
     product_cycles,
     round_up,
@@ -48,20 +42,12 @@ DEEP_INPUTS, WIDE_OUTPUTS, HIDING_TAPS, HIDING_LINES = 512, 1024, 3, 2048
 NARROW_OUTPUTS = 16  # TMA is slow on weights with such short lines
 
 
-def pays(hardware: Hardware, window: Window, x: ShapedArray, y: ShapedArray) -> bool:
-    """XLA runs a narrow layer with one tap as a product, with no copies to pad its channels. cuDNN
-    runs many short clips as they are, unless there is upsampling or dilation."""
+def pays(window: Window, x: ShapedArray, y: ShapedArray) -> bool:
+    """XLA runs a narrow layer with one tap as a product, with no copies to pad its channels."""
     channels = x.shape[-1], y.shape[-1]
     is_padded = any(count % ALIGNMENT for count in channels)
-    if y.size == 0 or (
-        is_padded and window.taps == window.period == 1 and max(channels) <= 2 * BOX
-    ):
-        return False
-    if not has_short_clips(window, y.shape):
-        return True
-    if window.upsampling == window.dilation == 1:
-        return not fills_gpu(hardware, window, y.shape, BOX)
-    return packing_pays(hardware, window, y.shape)
+    is_narrow_product = window.taps == window.period == 1 and max(channels) <= 2 * BOX
+    return y.size != 0 and not (is_padded and is_narrow_product)
 
 
 def takes_lengths(operands: Operands, layer: Layer) -> bool:
@@ -93,7 +79,7 @@ def takes_input_activation(operands: Operands, layer: Layer) -> bool:
     return outputs <= most or operands.x_lengths is not None
 
 
-def call(hardware: Hardware, operands: Operands, layer: Layer) -> list[Array]:
+def call(operands: Operands, layer: Layer) -> list[Array]:
     x, kernel = operands.x, operands.kernel
     layout = _fastest_layout(operands, layer)
     if operands.has_lengths and layout.folding:
@@ -104,6 +90,8 @@ def call(hardware: Hardware, operands: Operands, layer: Layer) -> list[Array]:
     transposed |= layout.outputs <= NARROW_OUTPUTS and layout.outputs != layer.outputs(kernel)
     weights = layout.arrange_kernel(layer.inputs_first(kernel))
     weights = weights.mT if transposed else weights
+    if operands.packed is not None and not layout.folding and weights.size == kernel.size:
+        weights = operands.packed
     attributes: dict[str, Any] = {"transposed": transposed}
     lines = math.prod(x.shape[:-2]) * layer.length // (layout.y_steps * layout.window.upsampling)
     if spare := _spare_columns(weights, lines, are_copied=weights.size != kernel.size):
@@ -111,39 +99,40 @@ def call(hardware: Hardware, operands: Operands, layer: Layer) -> list[Array]:
     if layer.transposed and layer.scale == 1 and operands.bias is None and not operands.residuals:
         attributes["is_gradient"] = True  # for `backward_fusion`
     target = SNAKE_TARGET if layer.snake else TARGET
-    return call_in_layout(hardware, target, layout, weights, operands, layer, **attributes)
+    return call_in_layout(target, layout, weights, operands, layer, **attributes)
 
 
 def call_in_layout(
-    hardware: Hardware,
-    target: str,
-    layout: Layout,
-    weights: Array,
-    operands: Operands,
-    layer: Layer,
-    **attributes: Any,
+    target: str, layout: Layout, weights: Array, operands: Operands, layer: Layer, **attributes: Any
 ) -> list[Array]:
-    """Arranges all but the `weights`, which take the kernel's place, in binding.cc's order."""
+    """The `weights` take the kernel's place, as they are."""
     shape = (*operands.x.shape[:-2], layer.length, layer.outputs(operands.kernel))
     x = layout.arrange_x(operands.x)
+    clips, lines = x.shape[0], count_lines(layer.length, layout.y_steps)
+    others, more = arrange_operands(layout, operands, layer, clips)
+    y = jax.ShapeDtypeStruct((clips, lines, layout.outputs), x.dtype)
+    results = call_target(target, [y] * (1 + layer.save), x, weights, *others, **attributes, **more)
+    trimmed = (pad_to(result, 2, layout.y_steps * shape[-1]) for result in results)
+    return [resize(result, (clips, *shape[-2:])).reshape(shape) for result in trimmed]
 
-    window, clips, lines = layout.window, x.shape[0], count_lines(layer.length, layout.y_steps)
-    y_shape = clips, lines, layout.outputs
-    has_ends = operands.has_lengths or (layer.snake and layer.snake.anti_alias)
-    if not has_ends and (periods := packed_periods(hardware, window, x.shape[1], y_shape)):
-        x, lines = pack_clips(x, periods * window.stride), periods * window.upsampling
-        y_shape = 1, clips * lines, layout.outputs
 
-    def like_y(signal: Array) -> Array:
-        return pad_to(layout.arrange_y(signal), 1, lines).reshape(y_shape)
-
-    arranged = [x, weights]
-    if operands.bias is not None and layout.y_steps > 1 and shape[-1] % BIAS_UNIT == 0:
+def arrange_operands(
+    layout: Layout, operands: Operands, layer: Layer, clips: Any
+) -> tuple[list[Array], dict[str, Any]]:
+    """Those after x and the weights, in binding.cc's order, and the layer's attributes."""
+    outputs, arranged = layer.outputs(operands.kernel), []
+    attributes = layout.attributes | layer.input_attributes | attributes_of(layer.activation)
+    attributes |= {
+        "bias": operands.bias is not None,
+        "residual": bool(operands.residuals),
+        "save": layer.save,
+    }
+    if operands.bias is not None and layout.y_steps > 1 and outputs % BIAS_UNIT == 0:
         arranged.append(operands.bias)
-        attributes["bias_period"] = shape[-1]
+        attributes["bias_period"] = outputs
     elif operands.bias is not None:
         arranged.append(pad_to(jnp.tile(operands.bias, layout.y_steps), 0, layout.outputs))
-    arranged += map(like_y, operands.residuals)
+    arranged += map(layout.arrange_y, operands.residuals)
     if len(operands.residuals) > 1 or layer.scale != 1:
         attributes |= {"addends": len(operands.residuals[1:]), "scale": layer.scale}
     if operands.y_lengths is not None:
@@ -156,24 +145,9 @@ def call_in_layout(
         arranged.append(operands.x_lengths.reshape(clips))
         attributes["has_input_lengths"] = True
     if layer.slope:
-        arranged.append(like_y(operands.primal))
+        arranged.append(layout.arrange_y(operands.primal))
         attributes |= attributes_of(layer.slope.activation, "slope_")
-
-    results = call_target(
-        target,
-        [jax.ShapeDtypeStruct(y_shape, x.dtype)] * (1 + layer.save),
-        *arranged,
-        **layout.attributes,
-        **layer.input_attributes,
-        **attributes,
-        **attributes_of(layer.activation),
-        bias=operands.bias is not None,
-        residual=bool(operands.residuals),
-        save=layer.save,
-    )
-    unpacked = (result.reshape(clips, lines, layout.outputs) for result in results)
-    trimmed = (pad_to(result, 2, layout.y_steps * shape[-1]) for result in unpacked)
-    return [resize(result, (clips, *shape[-2:])).reshape(shape) for result in trimmed]
+    return arranged, attributes
 
 
 def _fastest_layout(operands: Operands, layer: Layer) -> Layout:

@@ -7,7 +7,6 @@ from typing import Any
 
 from jax import Array
 
-from jaxkern._core.platforms import Hardware
 from jaxkern.ops.conv.folding import Folding, pad_axis, to_lines
 from jaxkern.ops.conv.window import Window
 
@@ -15,13 +14,10 @@ ALIGNMENT = 8  # TMA needs lines of 16-bit elements to start on multiples of 16 
 BOX = 64  # channels that a kernel loads together
 CACHE_LINE = 32  # in floats: each piece of a workspace starts on one
 MAX_RESIDUALS = 3  # that a kernel adds. The dense one takes only one after an activation.
-TILE_STEPS, TILE_COLUMNS = 128, 192  # of the shortest tile, and of the widest
 
 # Costs are in cycles of one multiprocessor, measured on an H100.
 COPIED_ELEMENT_CYCLES = 1 / 6  # to read or write it in a pass that pads or trims channels
 FOLDING_MARGIN = 1.15  # it takes a pass over the weights, so it must be clearly better
-
-Shape = tuple[Any, ...]
 
 
 @dataclass(frozen=True)
@@ -100,42 +96,6 @@ def _folded_layouts(window: Window, inputs: int, outputs: int) -> Iterator[Layou
         is_narrow = min(channels) <= 2 * BOX
         if is_narrow if periods > 1 else window.period > 1:
             yield Layout(folding, folding.window, *(round_up(n, ALIGNMENT) for n in channels))
-
-
-def has_short_clips(window: Window, y: Shape) -> bool:
-    """Whether each clip would fill less than a third of a tile."""
-    return all(isinstance(n, int) for n in y) and 3 * y[-2] < TILE_STEPS * window.upsampling
-
-
-def packing_pays(hardware: Hardware, window: Window, y: Shape) -> bool:
-    """Whether short clips beat XLA. Many of them need packing, which a long window defeats."""
-    return 3 * window.reach <= 2 * TILE_STEPS * window.period or not fills_gpu(hardware, window, y)
-
-
-def fills_gpu(hardware: Hardware, window: Window, y: Shape, columns: int = TILE_COLUMNS) -> bool:
-    """Whether a tile for each clip would take more than one wave."""
-    tiles = math.prod(y[:-2]) * window.upsampling * math.ceil(y[-1] / columns)
-    return tiles > hardware.multiprocessors
-
-
-def packed_periods(hardware: Hardware, window: Window, x_steps: Any, y: Shape) -> int | None:
-    """A tile never spans two clips, so many short ones are better laid end to end as one. All three
-    passes of a layer decide alike, so that XLA can share the copies between them.
-
-    Returns:
-        The periods from one clip's start to the next, such that no tap joins two. None if packing
-        would save too little.
-    """
-    if not all(isinstance(n, int) for n in (x_steps, *y)) or not fills_gpu(hardware, window, y):
-        return None
-    last_x, last_y = (x_steps - 1) * window.upsampling, (y[-2] - 1) * window.stride
-    last = max(last_x + max(window.before, 0), last_y + max(window.reach - window.before, 0), 0)
-    periods = last // window.period + 1
-    return periods if 3 * periods <= 2 * TILE_STEPS else None
-
-
-def pack_clips(clips: Array, lines: int) -> Array:
-    return pad_to(clips, 1, lines).reshape(1, clips.shape[0] * lines, clips.shape[2])
 
 
 def pad_to(array: Array, axis: int, size: Any) -> Array:

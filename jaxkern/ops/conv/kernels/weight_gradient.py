@@ -6,23 +6,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.core import ShapedArray, min_dim
+from jax.core import min_dim
 
 from jaxkern._core.custom_call import call_target
 from jaxkern._core.manifest import Target
-from jaxkern._core.platforms import Hardware
 from jaxkern.ops.activations import attributes_of
 from jaxkern.ops.conv.folding import count_lines
 from jaxkern.ops.conv.kernels.layout import (
     BOX,
     CACHE_LINE,
-    TILE_COLUMNS,
     Layout,
     cheapest_layout,
-    has_short_clips,
-    pack_clips,
-    packed_periods,
-    packing_pays,
     product_cycles,
     round_up,
     unfolded_layout,
@@ -36,15 +30,9 @@ TILE_SLOTS = 4  # a slot is a box of inputs at one tap
 
 # It needs a set of sums for each split of time. A split is never shorter than this, and the tiles
 # round each set up to at most TILE_ROWS and TILE_COLUMNS more.
-MIN_SPLIT, MAX_PARTIAL_SUMS, TILE_ROWS = 128, 20 << 20, 512
+MIN_SPLIT, MAX_PARTIAL_SUMS, TILE_ROWS, TILE_COLUMNS = 128, 20 << 20, 512, 192
 # Each tile activates x again. Past so many outputs, a pass of its own is faster.
 MAX_RECTIFIED_OUTPUTS, MAX_EXPONENTIAL_OUTPUTS = 512, 64
-
-
-def pays(hardware: Hardware, window: Window, g: ShapedArray) -> bool:
-    if g.size == 0:
-        return False
-    return not has_short_clips(window, g.shape) or packing_pays(hardware, window, g.shape)
 
 
 def takes_input_activation(g: Array, gradient: WeightGradient) -> bool:
@@ -52,13 +40,11 @@ def takes_input_activation(g: Array, gradient: WeightGradient) -> bool:
     activation = gradient.input_activation
     if not activation or not activation.keeps_zero:
         return False
-    if g.dtype == jnp.float32:  # which it copies anyway
-        return True
     most = MAX_RECTIFIED_OUTPUTS if activation.is_piecewise_linear else MAX_EXPONENTIAL_OUTPUTS
     return g.shape[-1] // gradient.groups * gradient.window.upsampling <= most
 
 
-def call(hardware: Hardware, x: Array, g: Array, gradient: WeightGradient) -> list[Array]:
+def call(x: Array, g: Array, gradient: WeightGradient) -> list[Array]:
     window, channels, groups = gradient.window, (x.shape[-1], g.shape[-1]), gradient.groups
     kernel_shape = window.taps, channels[0] // groups, channels[1]
     layout = (
@@ -67,8 +53,6 @@ def call(hardware: Hardware, x: Array, g: Array, gradient: WeightGradient) -> li
         else _fastest_layout(window, *channels)
     )
     x, g, window = layout.arrange_x(x), layout.arrange_y(g), layout.window
-    if periods := packed_periods(hardware, window, x.shape[1], g.shape):
-        x, g = pack_clips(x, periods * window.stride), pack_clips(g, periods * window.upsampling)
 
     # A weight that is folded into several places gets a term from each.
     dtype = jnp.float32 if layout.folding and layout.folding.periods > 1 else gradient.dtype
@@ -102,6 +86,4 @@ def _workspace(x: Array, g: Array, window: Window) -> Any:
     rows = window.taps * (x.shape[2] + BOX) + TILE_ROWS * window.upsampling
     splits = g.shape[0] * count_lines(g.shape[1], MIN_SPLIT * window.upsampling)
     floats = min_dim(rows * (g.shape[2] + TILE_COLUMNS) * splits, MAX_PARTIAL_SUMS)
-    if x.dtype == jnp.float32:  # see sm90/high_and_low.h
-        floats += x.size + g.size + 2 * CACHE_LINE
     return count_lines(floats, CACHE_LINE) * CACHE_LINE
