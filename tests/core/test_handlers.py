@@ -181,7 +181,7 @@ FREE_ROWS = {
     "conv1d": {("operands", -3)},  # the taps
     "depthwise_conv1d": {("operands", -3)},
     "conv1d_weight_gradient": {("results", -3)},
-    "snake_conv1d": {("operands", -3)},
+    "snake_conv1d": {("operands", -4)},
     "residual_unit": {("operands", -12)},
 }
 

@@ -16,8 +16,8 @@ constexpr std::array<int, kMostSplits + 1> kClusters{0, 132, 66, 39, 30, 22, 17,
 // In a multiprocessor's cycles, measured on an H100.
 namespace cost {
 constexpr double kBlockStart = 500, kLaterWave = 4000, kSplit = 300, kStage = 100;
-constexpr double kPaddingLine =
-    5;  // that TMA fills with zeros, beyond the cost of one that it loads
+// TMA takes this much longer to fill a line with zeros than to load one, if all the GPU does so.
+constexpr double kPaddingLine = 5;
 constexpr double kStoredSum = 0.18, kRemoteSum = 0.2;
 }  // namespace cost
 
@@ -144,12 +144,6 @@ int ShortPlan::ring_bytes() const {
 int ShortPlan::received_bytes() const {
   const int rows = std::ranges::max(layouts, {}, &ShortLayout::rows).rows();
   return (splits - 1) * ceil_div(rows, splits) * row_bytes(tile);
-}
-
-ShortPlan plan_short(std::span<const ConvArgs> layers, int tile, int splits) {
-  ShortPlan plan = choose_layouts(layers, tile);
-  plan.splits = splits;
-  return with_deep_rings(plan, layers.size());
 }
 
 double estimate_time(std::span<const ConvArgs> layers, const ShortPlan& plan, int multiprocessors) {

@@ -43,9 +43,6 @@ struct ShortPlan {
   int shared_bytes() const { return kShortHeaderBytes + ring_bytes() + received_bytes(); }
 };
 
-// With that tile, and a sum in so many parts. It may need more shared memory than there is.
-ShortPlan plan_short(std::span<const ConvArgs>, int tile, int splits);
-
 // The plan that should finish first. The layers come longest first, as their blocks will start.
 ShortPlan choose_short_plan(std::span<const ConvArgs>, int multiprocessors);
 
