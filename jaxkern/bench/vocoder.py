@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import accumulate
+from itertools import accumulate, product
 from operator import mul
 from typing import Any
 
@@ -42,6 +42,11 @@ SMALL = {
     "resblock_dilation_sizes": [[1]],
 }
 ACTIVATIONS_PER_STAGE = 18
+PROFILED: list[tuple[int, int, Mode]] = [
+    (1, 128, "forward"),
+    (1, 2048, "forward"),
+    (4, 256, "forward + gradient"),
+]
 TOLERANCE = 0.1  # for a chain of a hundred layers, whose convolutions a GPU rounds to TF32
 
 
@@ -105,40 +110,23 @@ def gpu_table() -> Iterator[Case]:
     yield generator(LARGE, 4, 256, jnp.float32, "forward + gradient")
 
 
-def profile(dtype: DTypeLike) -> list[dict[str, float]]:
-    """Microseconds by kind of kernel, for each stage. One starts at its first activation."""
-    stages: list[dict[str, float]] = [defaultdict(float) for _ in LARGE["upsample_rates"]]
-    seen = 0
-    for kind, microseconds in _kernels(generator(LARGE, 1, 2048, dtype, "forward")):
-        seen += kind in ("activation", "fused")
-        stage = min(max(seen - 1, 0) // ACTIVATIONS_PER_STAGE, len(stages) - 1)
-        stages[stage][kind] += microseconds
-    return stages
-
-
-def profile_gradient(dtype: DTypeLike) -> dict[str, float]:
-    """Microseconds by kind of kernel, for the forward pass and the gradient together."""
-    times: dict[str, float] = defaultdict(float)
-    for kind, microseconds in _kernels(generator(LARGE, 4, 256, dtype, "forward + gradient")):
-        times[kind] += microseconds
-    return times
-
-
-def _kernels(case: Case) -> list[tuple[str, float]]:
-    """The kind and the microseconds of each, from the median of five calls."""
+def profile(case: Case) -> dict[str, float]:
+    """Microseconds by kind of kernel, from the median of five calls."""
     arguments = [argument.sample(seed) for seed, argument in enumerate(case.arguments())]
     program = case.program("ffi").lower(*case.structs()).compile()
     calls = [kernel_times(program, arguments) for _ in range(5)]
-    median = sorted(calls, key=lambda call: sum(time for _, time in call))[2]
-    return [(_kind(name), time) for name, time in median]
+    times: dict[str, float] = defaultdict(float)
+    for name, microseconds in sorted(calls, key=lambda call: sum(time for _, time in call))[2]:
+        times[_kind(name)] += microseconds
+    return times
 
 
 def _kind(kernel: str) -> str:
-    if "fusion" in kernel:
+    if "fusion" in kernel or "move_taps" in kernel:
         return "other"
     if "anti_alias_conv" in kernel:
         return "fused"
-    if any(word in kernel for word in ("weight_gradient", "add_parts", "split_kernel")):
+    if "weight_gradient" in kernel or "add_parts" in kernel:
         return "weight gradient"
     if any(word in kernel for word in ("conv", "gemm", "xmma", "cutlass", "grad")):
         return "convolution"
@@ -147,11 +135,7 @@ def _kind(kernel: str) -> str:
 
 if __name__ == "__main__":
     print(jax.devices()[0].device_kind)
-    for precision in ("float32", "bfloat16"):
-        stages = {f"stage {n}": times for n, times in enumerate(profile(precision), 1)}
-        for name, times in {**stages, "with the gradient": profile_gradient(precision)}.items():
-            parts = (f"{kind} {t:.0f} µs" for kind, t in sorted(times.items()))
-            print(f"{precision} {name}: {', '.join(parts)}")
-        print(
-            f"{precision} forward: {sum(sum(times.values()) for times in stages.values()):.0f} µs"
-        )
+    for (batch, frames, mode), dtype in product(PROFILED, ("bfloat16", "float32")):
+        times = profile(generator(LARGE, batch, frames, dtype, mode))
+        parts = ", ".join(f"{kind} {time:.0f}" for kind, time in sorted(times.items()))
+        print(f"{batch} × {frames} frames, {mode}, {dtype}: {sum(times.values()):.0f} µs ({parts})")

@@ -141,6 +141,7 @@ def store(platform, version, names):
         file.write(exported.serialize())
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("path", sorted(STORED.glob("*.bin")), ids=lambda path: path.stem)
 def test_a_stored_export_still_runs(every_kernel, path):
     platform = path.stem.partition("_")[0]

@@ -11,6 +11,8 @@ from jaxkern.extend import Target, check_op
 from samples import cumsum_op, on_the_cpu, scale_op  # noqa: F401
 from support import normal, run_function
 
+pytestmark = pytest.mark.halved
+
 
 def failures(*arguments, **options):
     with pytest.raises(AssertionError) as caught:

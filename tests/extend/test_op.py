@@ -16,6 +16,7 @@ from jaxkern.extend import Op, Target, check_op
 from samples import cumsum, cumsum_op, library, on_the_cpu, peak_op, scale, scale_op  # noqa: F401
 from support import assert_close, normal
 
+pytestmark = pytest.mark.halved
 X, W = np.float32([[1, 2]]), np.float32([3, 4])
 
 

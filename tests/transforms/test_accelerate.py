@@ -18,7 +18,7 @@ from jaxkern import accelerate, explain
 from subject import batch_mesh
 from support import FUSES, assert_close, kernels_in, lower_for, needs_cuda_build, normal
 
-pytestmark = pytest.mark.usefixtures("every_kernel")
+pytestmark = [pytest.mark.usefixtures("every_kernel"), pytest.mark.halved]
 WHOLE = "elu before, bias, residual"
 
 

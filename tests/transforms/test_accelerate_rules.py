@@ -15,7 +15,7 @@ from jaxkern import accelerate, explain, kaiser_sinc_filter
 from subject import batch_mesh
 from support import FUSES, assert_close, count_calls, normal, passes_over_signals
 
-pytestmark = pytest.mark.usefixtures("every_kernel")
+pytestmark = [pytest.mark.usefixtures("every_kernel"), pytest.mark.halved]
 
 
 def cases(table):

@@ -38,6 +38,7 @@ def check(rng, shapes, *arguments, implementation="ffi", **options):
 
 
 @pytest.mark.parametrize("seed", range(24))
+@pytest.mark.halved
 def test_random_arguments(rng, seed):
     def pick(*choices):
         return choices[rng.integers(len(choices))]
