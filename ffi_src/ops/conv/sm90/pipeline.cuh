@@ -81,8 +81,7 @@ struct alignas(1024) Header {
 static_assert(sizeof(Header) == kHeaderBytes);
 
 // What a kernel's activators must be able to do. Unused code costs time, as forward.cu explains.
-// kSnakeByHalves also has a faster form for a last line of inputs that is at most half full.
-enum class Prologues { kSnake, kSnakeByHalves, kNamedAndSlopes, kSnakeAndNamed };
+enum class Prologues { kSnake, kNamedAndSlopes, kSnakeAndNamed };
 
 using SignalRing = Ring<char, kMostSignalStages>;
 using WeightRing = Ring<char, kMostWeightStages>;
@@ -227,12 +226,8 @@ __device__ __forceinline__ void run_if_activator(const Pipeline& p, Header& head
   const int lines = p.plan.signal_boxes * p.plan.signal_box_lines;
   if (kPrologues != Prologues::kNamedAndSlopes && p.in.snake.alpha) {
     return rewrite_stages<T>(p, header, [&](int input) {
-      constexpr bool kByHalves = kPrologues == Prologues::kSnakeByHalves;
-      const bool is_half = kByHalves && p.inputs - input <= kLineElements<T> / 2;
-      const StageSnake<T> snake(p.in.snake, input, p.inputs, is_half);
-      return [&, snake, is_half](char* stage, StageNote note) {
-        is_half ? snake.template apply<kWarps, kByHalves>(stage, lines, note.kept, warp)
-                : snake.template apply<kWarps>(stage, lines, note.kept, warp);
+      return [&, snake = StageSnake<T>(p.in.snake, input, p.inputs)](char* stage, StageNote note) {
+        snake.template apply<kWarps>(stage, lines, note.kept, warp);
       };
     });
   }
@@ -241,7 +236,7 @@ __device__ __forceinline__ void run_if_activator(const Pipeline& p, Header& head
       const Activator<T, kWarps> activator{warp};
       const bool is_primal =
           kPrologues == Prologues::kNamedAndSlopes && note.content == StageNote::kPrimal;
-      if (kPrologues == Prologues::kNamedAndSlopes || kPrologues == Prologues::kSnakeAndNamed) {
+      if (kPrologues != Prologues::kSnake) {
         activator.rewrite(stage, is_primal ? Tile::kRows : lines, p.activation, is_primal);
       }
       activator.clear(stage, lines, note.kept);

@@ -328,10 +328,7 @@ __global__ void __launch_bounds__(count_block_threads(kActivators<Tile>), 1)
     consume<T, Tile, kIsSnake>(p, *header, consumer, warp - kWarpgroupWarps);
   }
   // Last, for the reason that forward.cu gives.
-  constexpr bool kByHalves = kIsSnake && Tile::kColumns % kBox != 0;
-  constexpr auto kPrologues = kByHalves  ? Prologues::kSnakeByHalves
-                              : kIsSnake ? Prologues::kSnake
-                                         : Prologues::kNamedAndSlopes;
+  constexpr auto kPrologues = kIsSnake ? Prologues::kSnake : Prologues::kNamedAndSlopes;
   run_if_activator<T, Tile, kActivators<Tile>, kPrologues>(p, *header, fresh_warp_index());
 }
 

@@ -3,9 +3,6 @@
 // A lane keeps to two channels, so it needs few registers. Activators work in pairs, each of
 // which takes a run of lines. In it, one takes the first four of every eight, which is the
 // swizzle's period, and the other the rest. Zeros stay zeros, so the padding needs no care.
-//
-// Where only the first half of each 16-bit line holds inputs, an activator can take all eight lines
-// alone: half of its lanes have the first four, and half the rest.
 #pragma once
 
 #include "ops/conv/conv.h"
@@ -17,27 +14,20 @@ namespace jaxkern::sm90 {
 template <class T>
 class StageSnake {
  public:
-  // For the lines that start at that input. `apply` must be given the same `is_half`.
-  __device__ __forceinline__ StageSnake(const InputSnake& snake, int input, int inputs,
-                                        bool is_half = false) {
-    const int first = min(input + 2 * int(threadIdx.x % (kLineLanes >> is_half)), inputs - 2);
+  // For the lines that start at that input.
+  __device__ __forceinline__ StageSnake(const InputSnake& snake, int input, int inputs) {
+    const int first = min(input + 2 * int(threadIdx.x % kLineLanes), inputs - 2);
     k_[0] = snake.coefficients(first), k_[1] = snake.coefficients(first + 1);
   }
 
   // `lines` is a multiple of 8. Those from number `kept` on become zeros. No other warp hides an
   // activator's latencies, so each turn of the loop starts the sines that the next will use.
-  template <int kActivators, bool kIsHalf = false>
+  template <int kActivators>
   __device__ __forceinline__ void apply(char* stage, int lines, int kept, int activator) const {
-    constexpr int kSharing = kIsHalf ? 1 : 2;  // the activators of one run
-    const auto boundary = [&](unsigned run) {
-      return lines / 8u * run / (kActivators / kSharing) * 8;
-    };
-    const int first = boundary(activator / kSharing), end = boundary(activator / kSharing + 1);
-    int lane = threadIdx.x % kWarp;
-    // Read afresh, or the compiler would keep both forms' addresses in registers, and spill.
-    if (kIsHalf) asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
-    const int own_line = (kIsHalf ? lane / 16 : activator % 2) * kOwnLines + lane / kLineLanes;
-    const int in_line = lane % (kLineLanes >> kIsHalf) * sizeof(Pair<T>);
+    const auto boundary = [&](unsigned run) { return lines / 8u * run / (kActivators / 2) * 8; };
+    const int first = boundary(activator / 2), end = boundary(activator / 2 + 1);
+    const int lane = threadIdx.x % kWarp, own_line = activator % 2 * kOwnLines + lane / kLineLanes;
+    const int in_line = lane % kLineLanes * sizeof(Pair<T>);
     const auto pair = [&](int group, int i) -> Pair<T>& {
       const int line = own_line + i * kWarpLines;
       return *reinterpret_cast<Pair<T>*>(stage + (group + line) * kLineBytes +
@@ -61,7 +51,7 @@ class StageSnake {
     __syncwarp();
 #pragma unroll 1
     for (int line = max(kept, first); line < end; ++line) {
-      if (!kIsHalf && line / kOwnLines % 2 != activator % 2) continue;
+      if (line / kOwnLines % 2 != activator % 2) continue;
       reinterpret_cast<uint32_t*>(stage + line * kLineBytes)[lane] = 0;
     }
   }
