@@ -3,6 +3,7 @@
 from jaxkern import extend as extend
 from jaxkern._core.export import export_checks
 from jaxkern.ops.add import add
+from jaxkern.ops.attention import sliding_window_attention
 from jaxkern.ops.conv import conv1d, conv_transpose1d, snake_conv1d
 from jaxkern.ops.conv.general import conv_general_dilated
 from jaxkern.ops.conv.snake import Snake
@@ -16,11 +17,13 @@ from jaxkern.ops.spectral import istft, spectrogram, stft
 from jaxkern.ops.spectral.mel import mel_filters
 from jaxkern.ops.stack import stack
 from jaxkern.transforms.accelerate import accelerate, explain
+from jaxkern.transforms.streaming import Stream, streaming
 
 __version__ = "0.2.0"
 
 __all__ = [
     "Snake",
+    "Stream",
     "accelerate",
     "add",
     "anti_alias_snake",
@@ -40,11 +43,13 @@ __all__ = [
     "matmul_shared",
     "matmul_sigmoid",
     "mel_filters",
+    "sliding_window_attention",
     "snake",
     "snake_conv1d",
     "spectrogram",
     "stack",
     "stft",
+    "streaming",
     "swiglu",
     "take",
     "take_along_axis",

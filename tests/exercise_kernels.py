@@ -217,14 +217,43 @@ def joint_layers():
     yield lambda *xs, **_: list(taps_first(xs, [True] * 3 + [False] * 3)), shapes
 
 
-def prepare(f, shapes, dtype, is_product):
+def streams():
+    def in_steps(f, x, *params, frames, **_):
+        stream = jaxkern.streaming(f, params, jax.ShapeDtypeStruct(x.shape[2:], x.dtype))
+        state, pieces = stream.init(len(x)), []
+        for n, start in enumerate(range(0, x.shape[1], frames)):
+            lengths = np.int32([frames, frames - n, 0])
+            state, y = stream.step(params, state, x[:, start : start + frames], lengths=lengths)
+            pieces.append(y)
+        return pieces
+
+    def layers(params, x):
+        kernel, wide, alpha = params
+        x = jaxkern.conv1d(x, kernel, padding="CAUSAL")
+        x = jaxkern.conv1d(x, kernel, dilation=9, residual=x)
+        return jaxkern.conv1d(x, wide, input_activation=jaxkern.Snake(alpha))
+
+    def mamba(params, x):
+        return jaxkern.conv1d(x, params[0], bias=params[1], padding="CAUSAL", groups=136)
+
+    def attention(_, x):
+        return jaxkern.sliding_window_attention(x, x[:, :, :2], x[:, :, 4:], window=70)
+
+    for channels, frames in (5, 1), (72, 2), (72, 301):
+        kernels = [(3, channels, channels), (2, channels, 520), (channels,)]
+        yield partial(in_steps, layers, frames=frames), [(3, 2 * frames, channels), *kernels]
+    yield partial(in_steps, mamba, frames=3), [(3, 6, 136), (5, 1, 136), (136,)]
+    yield partial(in_steps, attention, frames=9), [(3, 27, 6, 24)]
+
+
+def prepare(f, shapes, dtype, is_product, is_forward=False):
     f = partial(f, implementation="ffi")
 
     def every_pass(*arrays):
         y, pull = jax.vjp(f, *arrays)
         return f(*arrays), jax.jvp(f, arrays, arrays), pull(y)
 
-    program = every_pass
+    program = f if is_forward else every_pass
     if is_product and dtype != "float32" and "initcheck" in sys.argv:
         program = partial(f, preferred_element_type="float32")
     arrays = [normal(rng, shape, dtype) for shape in shapes]
@@ -245,6 +274,7 @@ if __name__ == "__main__":
     layers = layers if PLATFORM == "cuda" else []
     work += [(*case, dtype, False) for case in [*anti_aliased(), *layers] for dtype in dtypes]
     work += [(*case, "float32", False) for case in spectra() if PLATFORM == "cuda"]
+    work += [(*case, d, False, True) for case in streams() for d in dtypes if PLATFORM == "cuda"]
     with ThreadPoolExecutor() as pool:
         programs = list(pool.map(lambda job: prepare(*job), work))
     for count, program in enumerate(programs, 1):

@@ -24,6 +24,7 @@ from jaxkern._core.partitioning import (
     partitioning_attributes,
     reshape,
 )
+from jaxkern._core.parts import PartOf, before_slicing
 from jaxkern._core.sharding import result_type
 
 
@@ -37,7 +38,7 @@ class CustomCall:
 
     Attributes:
         attributes: What the binding reads. Python integers arrive as int64, floats as float32,
-            and tuples as arrays of those.
+            and tuples as arrays of those. It gets a `PartOf` only if that operand is a slice.
         axis: The last axis that the kernel needs whole, counted from the end, or None.
         span: How many adjacent axes of the first operand it needs whole.
         gathers: Whether the kernel is worth gathering those axes for, if they are sharded.
@@ -46,6 +47,7 @@ class CustomCall:
             must read each of their elements only to write the same element of the result.
         should_reuse: An operand whose buffer it takes unless the caller is known to keep it. The
             binding must accept both in any shape.
+        updates: Pairs of an operand and a result that always share a buffer.
         may_repeat: Operands that the binding also takes with a size of 1 on their leading axes,
             if it is the same axes for all.
         has_shard_axis: Whether every array has one more axis in front, which XLA may split. The
@@ -59,6 +61,7 @@ class CustomCall:
     workspaces: Sequence[ShapedArray] = ()
     may_reuse: Sequence[int] = ()
     should_reuse: int | None = None
+    updates: Sequence[tuple[int, int]] = ()
     may_repeat: Sequence[int] = ()
     gathers: bool = False
     span: int = 1
@@ -85,7 +88,8 @@ def emit(
     operands = list(operands)
     inputs: list[Any] = list(ctx.avals_in)
     outputs = [*ctx.avals_out, *call.workspaces]
-    attributes = _typed(call.attributes)
+    parts = {name: each for name, each in call.attributes.items() if type(each) is PartOf}
+    attributes = _typed({name: call.attributes[name] for name in call.attributes.keys() - parts})
     options: dict[str, Any] = {}
 
     # A sharding rule cannot hold symbolic sizes. Without one, XLA replicates the call.
@@ -108,6 +112,11 @@ def emit(
             operands[index] = reshape(source, shape)
             inputs[index] = ShapedArray(shape, inputs[index].dtype)
 
+    for name, (index,) in parts.items() if static and not is_partitioned(ctx) else ():
+        if found := before_slicing(operands[index], inputs[index].dtype.itemsize):
+            operands[index], attributes[name] = found[0], np.array(found[1], np.int64)
+            inputs[index] = ShapedArray(found[0].type.shape, inputs[index].dtype)
+
     if view:
         operands = [view.enter(value) for value in operands]
         inputs, outputs = ([view.type(aval) for aval in avals] for avals in (inputs, outputs))
@@ -127,6 +136,8 @@ def emit(
     if reused:
         options["operand_output_aliases"] = {reused[0]: 0}
         operands = apart_from(operands, reused[0], call.may_reuse)
+    elif call.updates:
+        options["operand_output_aliases"] = dict(call.updates)
 
     lowering = jax.ffi.ffi_lowering(target, **options)
     results: Any = lowering(
@@ -145,6 +156,7 @@ def call_target(
     types: Sequence[Any],
     /,
     *operands: Array,
+    updates: tuple[tuple[int, int], ...] = (),
     channel_shards: int = 1,
     **attributes: Any,
 ) -> list[Array]:
@@ -160,6 +172,7 @@ def call_target(
             target=target,
             types=tuple(jax.ShapeDtypeStruct(each.shape, each.dtype) for each in types),
             attributes=tuple(attributes.items()),
+            updates=updates,
             has_shard_axis=False,
             has_channel_shards=channel_shards > 1,
         )
@@ -198,9 +211,9 @@ def _lower_call(
     target: str,
     attributes: Any,
     types: Any,
-    **shards: Any,
+    **options: Any,
 ) -> Sequence[ir.Value]:
-    return emit(ctx, target, CustomCall(dict(attributes), **shards), operands)
+    return emit(ctx, target, CustomCall(dict(attributes), **options), operands)
 
 
 def _typed(attributes: Mapping[str, Any]) -> dict[str, Any]:

@@ -24,7 +24,7 @@ Converter = Callable[[str, Any], Any]
 P = ParamSpec("P")
 
 # Since JAX 0.11, `inline=True` inlines only after lowering.
-_INLINE: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
+INLINE: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 _PLAIN = (bool, int, str)
 _SCALAR_OR_ARRAY = (Array, float, int)
 
@@ -76,7 +76,7 @@ def jitted(
             return by_way_of_the_device(apply, operands)
 
         run.__name__ = name
-        compiled = jax.jit(run, static_argnums=0, inline=_INLINE)
+        compiled = jax.jit(run, static_argnums=0, inline=INLINE)
 
         @wraps(f)
         def call(*args: P.args, **kwargs: P.kwargs) -> Array:

@@ -9,6 +9,7 @@ from jax import Array
 from jax.extend.core import Literal
 
 from jaxkern._core.custom_call import call_p, call_target
+from jaxkern._core.parts import PartOf
 
 MAX_MEMBERS = 3
 
@@ -55,7 +56,10 @@ def run_together(
 def _call_members(calls: Sequence[_Call]) -> list[Array]:
     attributes = calls[0].attributes | {"members": len(calls)}
     for member, call in enumerate(calls[1:], 1):
-        attributes |= {f"{member}.{name}": value for name, value in call.attributes.items()}
+        first = sum(len(each.operands) for each in calls[:member])
+        for name, value in call.attributes.items():
+            is_part = type(value) is PartOf
+            attributes[f"{member}.{name}"] = PartOf(first + value.operand) if is_part else value
     types = [each for call in calls for each in call.types]
     operands = (each for call in calls for each in call.operands)
     return call_target(calls[0].target, types, *operands, **attributes)

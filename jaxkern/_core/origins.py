@@ -1,6 +1,7 @@
 """Looks at where an operand comes from, at lowering, to save work that XLA cannot fuse away."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from jax.extend.mlir import ir
@@ -11,9 +12,18 @@ def is_result_of(value: Any, operation: str, dialect: str = "stablehlo") -> bool
 
 
 def before_reshapes(value: Any) -> Any:
-    while is_result_of(value, "reshape"):
+    while is_result_of(value, "reshape") or _moves_only_ones(value):
         value = value.owner.operands[0]
     return value
+
+
+def _moves_only_ones(value: Any) -> bool:
+    """Whether it is a transpose that leaves every element where it is."""
+    if not (is_result_of(value, "transpose") and value.type.has_static_shape):
+        return False
+    pairs = zip(value.owner.attributes["permutation"], value.type.shape, strict=True)
+    order = [axis for axis, size in pairs if size != 1]
+    return order == sorted(order)
 
 
 def before_repeating(value: Any) -> tuple[Any, tuple[int, ...]] | None:
@@ -35,6 +45,29 @@ def before_swapping(value: Any) -> Any | None:
         return None
     *leading, rows, columns = order = list(value.owner.attributes["permutation"])
     return value.owner.operands[0] if [*leading, columns, rows] == sorted(order) else None
+
+
+def call_attributes(call: Any) -> dict[str, Any]:
+    """Those of a custom call that its binding reads."""
+    return {each.name: each.attr for each in call.attributes["mhlo.backend_config"]}
+
+
+def copy_call(
+    call: Any, types: Sequence[Any], changes: dict[str, Any], like_first: Sequence[Any] = ()
+) -> Any:
+    """A custom call again, just before itself, with results of those types and more attributes.
+
+    Args:
+        like_first: More operands, of the first one's rank.
+    """
+    attributes = {name: call.attributes[name] for name in call.attributes}
+    attributes["mhlo.backend_config"] = ir.DictAttr.get(call_attributes(call) | changes)
+    layouts = list(attributes["operand_layouts"])
+    attributes["operand_layouts"] = ir.ArrayAttr.get(layouts + layouts[:1] * len(like_first))
+    return ir.Operation.create(
+        call.name, types, [*call.operands, *like_first], attributes,
+        loc=call.location, ip=ir.InsertionPoint(call),
+    )  # fmt: skip
 
 
 def is_donated(value: Any) -> bool | None:

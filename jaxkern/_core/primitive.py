@@ -27,6 +27,10 @@ Context = mlir.LoweringRuleContext
 
 EVERYWHERE, CUDA_ALONE = ("cpu", "cuda"), ("cuda",)
 
+# While this is set, an op is traced as one equation even if it must run as its formula. A transform
+# that needs to know what each op is sets it.
+KEEPS_OPS = jax.make_user_context(False)
+
 
 class KernelPrimitive(Primitive):
     """A primitive that lowers to the native kernel of the same name, or else to `formula`.
@@ -77,8 +81,10 @@ class KernelPrimitive(Primitive):
             raise self._no_kernel(f"for {uncovered}")
         if uncovered or implementation == "xla":
             routes.note_formula(f"there is no kernel for {uncovered}" if uncovered else "as asked")
-            return self.formula(*operands, **params)
-        return self.bind(*_vary_alike(operands), implementation=implementation, **params)
+            if not KEEPS_OPS.value:
+                return self.formula(*operands, **params)
+            implementation = "xla"
+        return self.bind(*vary_alike(operands), implementation=implementation, **params)
 
     def batch(
         self, vmap: Any, operands: Sequence[Array], dims: Sequence[int | None], /, **params: Any
@@ -143,7 +149,7 @@ class KernelPrimitive(Primitive):
         """Any step may raise `Uncovered`, as long as it has emitted nothing."""
         formula, avals = self.formula, cast(Sequence[ShapedArray], ctx.avals_in)
         try:
-            if self.has_kernel:
+            if self.has_kernel and implementation != "xla":
                 hardware = self._find_hardware(platform, ctx, warn=implementation is None)
                 if implementation is None and not self.pays(hardware, *avals, **params):
                     formula = self.rival(hardware, *avals, **params)
@@ -225,7 +231,7 @@ def _warn_once(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
-def _vary_alike(operands: Sequence[Array]) -> list[Array]:
+def vary_alike(operands: Sequence[Array]) -> list[Array]:
     """Inside `shard_map`, the transpose of this cast sums a replicated operand's gradient."""
     varying = [jax.typeof(operand).manual_axis_type.varying for operand in operands]
     union = frozenset().union(*varying)

@@ -42,7 +42,8 @@ class RowwisePrimitive(KernelPrimitive):
     ) -> Sequence[Array]:
         """The mapped axis joins the rows, unless each entry needs a weight or a sum of its own."""
         weights = self.weights(**params)
-        if weights.sums or any(dims[index] is not None for index in weights.operands):
+        mapped = {index for index, dim in enumerate(dims) if dim is not None}
+        if weights.sums or not mapped.isdisjoint(weights.operands):
             return self.batch_apart(operands, dims, **params)
 
         def with_rows(index: int, operand: Array, dim: int | None) -> Array:

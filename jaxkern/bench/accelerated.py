@@ -53,7 +53,7 @@ def decode(x: Array, *params: Array, layout: str, design: Design = DAC) -> Array
     return jnp.tanh(layer(x))
 
 
-def _parameters(channels: int, strides: Sequence[int], dtype: DTypeLike) -> Sequence[Input]:
+def parameters(channels: int, strides: Sequence[int], dtype: DTypeLike) -> Sequence[Input]:
     kernels = [(7, LATENTS, channels)]
     for stride in strides:
         kernels.append((2 * stride, channels, channels := channels // 2))
@@ -86,7 +86,7 @@ def decoder(
 ) -> Case:
     x = Input((clips, frames, LATENTS) if layout == "NWC" else (clips, LATENTS, frames), dtype)
     label = f"{design.name} decoder, {clips} × {frames} frames, {layout}"
-    inputs = [x, *_parameters(channels, design.strides, dtype)]
+    inputs = [x, *parameters(channels, design.strides, dtype)]
     return _case(label, partial(decode, layout=layout, design=design), inputs, mode)
 
 

@@ -15,6 +15,7 @@ from jaxkern._core.library import BINARIES
 from jaxkern.models import bigvgan
 from joint_layers import JOINT_ROWS
 from op_table import BATCH, BIAS, ROWS, Operand, convolution, depthwise, taking
+from streams import STREAM_ROWS
 from subject import batch_mesh, every_pass, mesh_devices, shard, stored_arrays, value_and_gradients
 from support import PLATFORM, ROOT, TINY, assert_close, needs_cuda_build, normal, run_function
 
@@ -113,6 +114,7 @@ FOLDED = [Operand((1, 5, 2)), Operand((2, 2, 4), shared=True), Operand((4,), sha
 STORED_ROWS = [
     *ROWS,
     *JOINT_ROWS,
+    *STREAM_ROWS,
     replace(convolution("conv1d_spare", in_float16, WIDE), tolerance=4e-3),
     convolution("conv1d_ragged", ragged, RAGGED),
     convolution("conv1d_folded", taking("bias", op=jaxkern.conv1d), FOLDED),

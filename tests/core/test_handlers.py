@@ -17,6 +17,7 @@ from jaxkern._core.library import BINARIES
 from jaxkern._core.manifest import Target
 from joint_layers import JOINT_ROWS
 from op_table import ROWS
+from streams import STREAM_ROWS
 from subject import every_pass, stored_arrays
 from support import PLATFORM, assert_close, lower_for
 
@@ -37,10 +38,12 @@ class Call:
     operands: list
     results: list
     attributes: dict
+    aliases: tuple = ()
 
     def __call__(self, *arrays):
         arrays = arrays or [np.ones(t.shape, t.dtype) for t in self.operands]
-        call = jax.ffi.ffi_call(Target(self.kernel).full_name(), self.results)
+        name, aliases = Target(self.kernel).full_name(), dict(self.aliases)
+        call = jax.ffi.ffi_call(name, self.results, input_output_aliases=aliases)
         return jax.device_get(call(*arrays, **self.attributes))
 
     def with_attribute(self, name, value):
@@ -73,10 +76,7 @@ def from_mlir(operation):
     return Call(kernel, types(operation.operands), types(operation.results), attributes)
 
 
-@cache
-def valid_calls():
-    """Each kernel's calls in the op table, with the most buffers first. Those of several members
-    are apart, as "members"."""
+def calls_of(rows):
     calls = []
 
     def visit(operation):
@@ -84,11 +84,19 @@ def valid_calls():
             calls.append(from_mlir(operation))
         return ir.WalkResult.ADVANCE
 
-    for row in ROWS + JOINT_ROWS:
+    for row in rows:
         with naive.kernels_on_this_platform():
             f = every_pass(row, row.implementation_on("cuda"))
             module = lower_for(PLATFORM, f, *stored_arrays(row)).compiler_ir()
         module.operation.walk(visit)
+    return calls
+
+
+@cache
+def valid_calls():
+    """Each kernel's calls in the op table, with the most buffers first. Those of several members
+    are apart, as "members"."""
+    calls = calls_of(ROWS + JOINT_ROWS)
     calls.sort(key=lambda call: -len(call.operands) - len(call.results))
     by_kernel = defaultdict(list)
     for call in calls:
@@ -113,9 +121,10 @@ GPU_ONLY = {
     "spectrogram",
     "spectrogram_cotangent",
 }
+UPDATE_A_STATE = {"join_history", "filter_history", "ring_attention"}
 
 
-@pytest.fixture(params=sorted(BINARIES[PLATFORM].kernels | GPU_ONLY))
+@pytest.fixture(params=sorted(BINARIES[PLATFORM].kernels - UPDATE_A_STATE | GPU_ONLY))
 def call(request):
     return valid_calls()[request.param][0]
 
@@ -241,6 +250,35 @@ def test_a_wrong_count_of_members():
         assert not call.error()
         for count in np.int64([0, 1, 3, 4, 2**32 + 2]):
             assert call.with_attribute("members", count).error()
+
+
+@cache
+def stream_calls():
+    return calls_of(STREAM_ROWS)
+
+
+@pytest.mark.parametrize("kernel", sorted(UPDATE_A_STATE))
+def test_a_call_stays_within_its_slot(kernel):
+    call = next(c for c in stream_calls() if c.kernel == kernel and not c.attributes.get("in_place"))
+    assert "in place" in call.error()
+    call = replace(call, aliases=((1, 1),))
+    assert not call.error()
+    for name in "offset", "kept", "advance", "reading":
+        for value in np.int64([-1, call.operands[1].shape[1] + 1, 2**32 + 1, 2**63 - 1]):
+            assert name in call.with_attribute(name, value).error()
+    for reshape in RESHAPES.values():
+        calls = with_each_buffer(call, lambda b, f=reshape: [Type(f(b.shape), b.dtype)])
+        unaliased = ((place, c) for place, c in calls if c.operands[1] == c.results[1])
+        assert accepted(unaliased) <= {("operands", 2 - len(call.operands))}  # a longer clock
+
+
+@pytest.mark.parametrize("name", ["y_part", "residual_part_0"])
+def test_a_part_must_lie_within_its_buffer(name):
+    call = next(call for call in stream_calls() if name in call.attributes)
+    offset, lines, columns = call.attributes[name]
+    assert not call.error()
+    for part in (-8, lines, columns), (offset + 8, lines, columns), (0, 2**62, 4), (0, lines):
+        assert name in call.with_attribute(name, np.int64(part)).error()
 
 
 X, ALPHA = np.ones((6, 2), np.float32), np.float32([[1, 2]])

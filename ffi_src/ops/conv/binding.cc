@@ -17,7 +17,7 @@ Slope take_slope(Call& call, const Convolution& c) {
 
 // Operands after x: the weights, then those of the epilogue, the prologue and the slope. Each line
 // of the weights ends in `spare` zeros.
-ConvArgs take_layer(Call& call, const Array& x, const Array& y, bool has_snake) {
+ConvArgs take_layer(Call& call, const Array& x, const Clips& y, bool has_snake) {
   const Array weights = call.operand("the weights").of(x.dtype);
   const Convolution c = take_convolution(call, x, weights.shape.at(-3), y);
   require(c.groups == 1 || c.group_outputs() % 4 == 0, "a group has ", c.group_outputs(),
@@ -39,7 +39,7 @@ template <bool kHasSnake>
 void bind_conv1d(Call& call) {
   const auto members = take_members(call, [&] {
     const Array x = call.operand("x");
-    return take_layer(call, x, call.result("y"), kHasSnake);
+    return take_layer(call, x, take_y(call), kHasSnake);
   });
   conv1d(call.ready(), members);
 }
@@ -47,7 +47,8 @@ void bind_conv1d(Call& call) {
 // Operands: x, the rest of the first layer's, then the second's. The names of that one's attributes
 // start with "second.".
 void bind_residual_unit(Call& call) {
-  const Array x = call.operand("x"), y = call.result("y");
+  const Array x = call.operand("x");
+  const Clips y = take_y(call);
   const auto channels = call.attribute<int64_t>("middle_channels");
   require(0 < channels && channels <= ResidualUnitArgs::kMostMiddleChannels, "middle_channels is ",
           channels);
@@ -72,7 +73,7 @@ void bind_residual_unit(Call& call) {
 // Operands: x, the packed weights, the epilogue's, then alpha and beta.
 AntiAliasConvArgs take_anti_alias_layer(Call& call) {
   const Array x = call.operand("x"), weights = call.operand("the weights").of(x.dtype);
-  const Array y = call.result("y");
+  const Clips y = take_y(call);
   const auto taps = call.attribute<int64_t>("taps"), columns = weights.shape.at(-2);
   require(taps > 0 && taps <= weights.size() && weights.size() <= INT32_MAX, "taps is ", taps);
   const Convolution c = take_convolution(call, x, taps, y);
@@ -84,7 +85,7 @@ AntiAliasConvArgs take_anti_alias_layer(Call& call) {
       c,
       {weights.shaped({chunks, columns, width}).data, int(chunks), int(columns), width},
       take_epilogue(call, c, y),
-      take_snake(call, c),
+      take_snake(call, c.inputs),
       take_filters(call)};
   require(!args.out.lengths ||
               (c.x_steps == c.y_steps && c.window.stride == 1 && c.window.upsampling == 1),

@@ -8,9 +8,32 @@
 
 namespace jaxkern {
 
-// `array` must be [entries, lines, columns].
-inline Matrix to_matrix(const Array& array, int64_t entries, int64_t lines, int64_t columns) {
-  return {array.shaped({entries, lines, columns}).data, columns, array.shape.stride(-3)};
+// An array of [entries, lines, columns], whose entries may lie further apart than they are long.
+struct Clips : Array {
+  int64_t stride;
+
+  Clips(const Array& whole) : Array(whole), stride(whole.shape.stride(-3)) {}
+};
+
+// The attribute of that name, if there is one, picks a part of each entry of the buffer. It holds
+// the elements before the part, then the part's lines and columns.
+inline Clips take_part(const Call& call, std::string_view attribute, const Array& buffer) {
+  Clips clips(buffer);
+  const auto part = call.attribute<std::span<const int64_t>>(attribute, {});
+  if (part.empty()) return clips;
+  const int64_t room = buffer.shape.at(-2) * buffer.shape.at(-1);
+  require(part.size() == 3 && part[0] >= 0 && part[1] > 0 && part[2] > 0 &&
+              part[1] <= (room - part[0]) / part[2],
+          attribute, " does not fit in ", buffer.shape);
+  clips.shape = buffer.shape.with(-2, part[1]).with(-1, part[2]);
+  clips.data = static_cast<char*>(buffer.data) + part[0] * size_of(buffer.dtype);
+  return clips;
+}
+
+inline Clips take_y(Call& call) { return take_part(call, "y_part", call.result("y")); }
+
+inline Matrix to_matrix(const Clips& clips, int64_t entries, int64_t lines, int64_t columns) {
+  return {clips.shaped({entries, lines, columns}).data, columns, clips.stride};
 }
 
 inline Window take_window(const Call& call, int64_t taps) {
@@ -55,7 +78,7 @@ inline const int32_t* take_lengths(Call& call, const Convolution& c) {
 
 // Operands: the bias if `bias`, the residual if `residual`, `addends` more of those, then the
 // lengths if `has_lengths`. Results after y: z if `save`.
-inline Epilogue take_epilogue(Call& call, const Convolution& c, const Array& y,
+inline Epilogue take_epilogue(Call& call, const Convolution& c, const Clips& y,
                               int64_t bias_period = 0) {
   require(0 <= bias_period && bias_period <= c.outputs && bias_period % 4 == 0, "bias_period is ",
           bias_period);
@@ -65,8 +88,9 @@ inline Epilogue take_epilogue(Call& call, const Convolution& c, const Array& y,
   out.nonlinearity = take_nonlinearity(call, /*gated=*/false, /*may_be_none=*/true);
   out.float_result = c.dtype == DType::kFloat32;
   out.scale = call.attribute<float>("scale", 1);
-  const auto like_y = [&](const Array& array) {
-    return to_matrix(array.of(c.dtype), out.batch, out.m, out.n);
+  const auto like_y = [&](const Clips& clips) {
+    clips.of(c.dtype);
+    return to_matrix(clips, out.batch, out.m, out.n);
   };
   out.y = like_y(y);
   if (call.attribute<bool>("bias")) {
@@ -77,15 +101,18 @@ inline Epilogue take_epilogue(Call& call, const Convolution& c, const Array& y,
   const auto addends = call.attribute<int64_t>("addends", 0);
   require(0 <= addends && addends < Epilogue::kMostResiduals, "addends is ", addends);
   out.residual_count = call.attribute<bool>("residual") + addends;
-  for (int r = 0; r < out.residual_count; ++r) out.residuals[r] = like_y(call.operand("residual"));
+  for (int r = 0; r < out.residual_count; ++r) {
+    const std::string part = "residual_part_" + std::to_string(r);
+    out.residuals[r] = like_y(take_part(call, part, call.operand("residual")));
+  }
   if (call.attribute<bool>("has_lengths", false)) out.lengths = take_lengths(call, c);
   if (call.attribute<bool>("save")) out.z[0] = like_y(call.result("z"));
   return out;
 }
 
-inline InputSnake take_snake(Call& call, const Convolution& c) {
+inline InputSnake take_snake(Call& call, int64_t channels) {
   const auto parameter = [&](std::string_view name) {
-    return static_cast<float*>(call.operand(name).of(DType::kFloat32).shaped({c.inputs}).data);
+    return static_cast<float*>(call.operand(name).of(DType::kFloat32).shaped({channels}).data);
   };
   return {parameter("alpha"), parameter("beta"), call.attribute<bool>("log_scale")};
 }
@@ -96,7 +123,7 @@ inline Prologue take_prologue(Call& call, const Convolution& c, const Epilogue& 
                               bool has_snake) {
   Prologue in{take_activation(call, "input_"), {}, nullptr};
   require(!(has_snake && in.activation), "x can have only one activation");
-  if (has_snake) in.snake = take_snake(call, c), in.lengths = out.lengths;
+  if (has_snake) in.snake = take_snake(call, c.inputs), in.lengths = out.lengths;
   if (call.attribute<bool>("has_input_lengths", false)) in.lengths = take_lengths(call, c);
   return in;
 }

@@ -15,7 +15,7 @@ from jax.extend.mlir import ir
 
 from jaxkern._core.custom_call import CustomCall, emit
 from jaxkern._core.manifest import Target
-from jaxkern._core.origins import before_reshapes, is_result_of
+from jaxkern._core.origins import before_reshapes, call_attributes, copy_call, is_result_of
 from jaxkern._core.overlap import apart
 from jaxkern._core.partitioning import reshape
 from jaxkern._core.primitive import Context, lower_function
@@ -59,7 +59,7 @@ def fuse_sums(
 def fuse_slope(ctx: Context, g: Any, primal: Any, activation: Activation) -> Any | None:
     """`g` times the slope at `primal`, which is a layer's result. None if no kernel can give it."""
     call, forward = _find_gradient_call(g, uses=0), _find_call(primal)
-    if call is None or forward is None or "slope_activation" in _attributes(call):
+    if call is None or forward is None or "slope_activation" in call_attributes(call):
         return None
     # If y was a term of a sum, a later equation will want g itself, and both calls would run.
     if not _is_read_by_layers_alone(forward.results[0]):
@@ -91,7 +91,7 @@ def _find_gradient_call(value: Any, uses: int) -> Any | None:
     if (call := _find_call(value)) is None:
         return None
     is_ours = call.attributes["call_target_name"].value == dense.TARGET
-    return call if is_ours and "is_gradient" in _attributes(call) else None
+    return call if is_ours and "is_gradient" in call_attributes(call) else None
 
 
 def _find_snake_cotangent(value: Any, addend: Any) -> Any | None:
@@ -102,8 +102,8 @@ def _find_snake_cotangent(value: Any, addend: Any) -> Any | None:
         return None
     if call.attributes["call_target_name"].value not in SNAKE_COTANGENTS:
         return None
-    is_plain = _attributes(call).keys().isdisjoint(["has_addend", "axis_shown_last"])
-    is_of_x = value.owner.operands[0] == call.results[0] and _attributes(call)["live"].value & 1
+    is_plain = call_attributes(call).keys().isdisjoint(["has_addend", "axis_shown_last"])
+    is_of_x = value.owner.operands[0] == call.results[0] and call_attributes(call)["live"].value & 1
     is_ready = not isinstance(addend, ir.OpResult) or addend.owner.is_before_in_block(call)
     has_aliases = "output_operand_aliases" in call.attributes
     return call if is_plain and is_of_x and is_ready and not has_aliases else None
@@ -111,23 +111,10 @@ def _find_snake_cotangent(value: Any, addend: Any) -> Any | None:
 
 def _with_addend(call: Any, addend: Any) -> Any:
     """A Snake's cotangent call again, plus `addend`. It takes over the other results."""
-    attributes = {name: call.attributes[name] for name in call.attributes}
-    config, layouts = _attributes(call), list(attributes["operand_layouts"])
-    attributes["mhlo.backend_config"] = ir.DictAttr.get(
-        config | {"has_addend": ir.BoolAttr.get(True)}
-    )
-    attributes["operand_layouts"] = ir.ArrayAttr.get([*layouts, layouts[0]])
-    again = ir.Operation.create(
-        call.name, call.results.types, [*call.operands, addend], attributes,
-        loc=call.location, ip=ir.InsertionPoint(call),
-    )  # fmt: skip
+    again = copy_call(call, call.results.types, {"has_addend": ir.BoolAttr.get(True)}, [addend])
     for old, new in list(zip(call.results, again.results, strict=True))[1:]:
         old.replace_all_uses_with(new)
     return apart(again.results[0])
-
-
-def _attributes(call: Any) -> dict[str, Any]:
-    return {each.name: each.attr for each in call.attributes["mhlo.backend_config"]}
 
 
 def _is_read_by_layers_alone(value: Any) -> bool:
@@ -144,7 +131,7 @@ def _call_again(
     ctx: Context, call: Any, place: int, operand: Any, dtype: Any, changes: dict[str, Any]
 ) -> Any:
     """With an `operand` of the result's size. All arrays of a gradient's call have one dtype."""
-    attributes = _attributes(call)
+    attributes = call_attributes(call)
     del attributes["is_gradient"]
     operands, shape = list(call.operands), call.results[0].type.shape
     operands.insert(place, reshape(operand, shape))

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -10,8 +11,8 @@ from jax.typing import ArrayLike
 from jaxkern._core.arguments import as_array, as_lengths, is_concrete
 from jaxkern._core.dispatch import integers, jitted, operand
 from jaxkern._core.dtypes import arithmetic_dtype, weak_like
-from jaxkern._core.primitive import Implementation
-from jaxkern.ops.spectral.primitives import spectrogram_p, stft_p, stft_transpose_p
+from jaxkern._core.primitive import KEEPS_OPS, Implementation
+from jaxkern.ops.spectral.primitives import istft_p, spectrogram_p, stft_p, stft_transpose_p
 from jaxkern.ops.spectral.spec import Framing, Magnitudes, as_filters
 from jaxkern.ops.spectral.windows import as_window, check_invertible, synthesis_windows
 
@@ -99,8 +100,13 @@ def _istft(z: Any, framing: Framing, window: Any = None, implementation: Any = N
     spectra = as_array("z", z)
     if not jnp.iscomplexobj(spectra):
         raise TypeError(f"z must be complex, got {spectra.dtype}")
-    windows = synthesis_windows(as_window(window, framing.n_fft), framing, spectra.real.dtype)
-    (x,) = stft_transpose_p(spectra, windows, framing=framing, implementation=implementation)
+    weights, dtype = as_window(window, framing.n_fft), spectra.real.dtype
+    # Only a clip's length tells which window undoes a frame, so `streaming` needs the original.
+    if KEEPS_OPS.value and jax.export.is_symbolic_dim(framing.frames):
+        primitive, windows = istft_p, jnp.asarray(weights[None], dtype)
+    else:
+        primitive, windows = stft_transpose_p, synthesis_windows(weights, framing, dtype)
+    (x,) = primitive(spectra, windows, framing=framing, implementation=implementation)
     return weak_like(x, z, window)
 
 

@@ -111,6 +111,10 @@ stft_p = _SpectralPrimitive("stft", kernels.stft, formula.stft_formula, formula.
 stft_transpose_p = _SpectralPrimitive(
     "stft_transpose", kernels.stft_transpose, formula.stft_transpose_formula, formula.wave_type, 2
 )
+# `istft` with the window that it was given. `streaming` reads it, and nothing runs it.
+istft_p = _SpectralPrimitive(
+    "istft", kernels.stft_transpose, formula.stft_transpose_formula, formula.wave_type, 2
+)
 for one, other in (stft_p, stft_transpose_p), (stft_transpose_p, stft_p):
     ad.primitive_jvps[one] = partial(_bilinear_jvp, one)
     ad.primitive_transposes[one] = partial(_bilinear_transpose, one, other)

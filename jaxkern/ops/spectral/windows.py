@@ -50,10 +50,11 @@ def for_each_frame(windows: Array, frames: Any) -> Array:
 
 def check_invertible(window: Any, framing: Framing) -> None:
     """`window` is concrete, or None."""
-    if not (isinstance(framing.frames, int) and isinstance(framing.samples, int)):
+    short = _shortened(framing)
+    if not (isinstance(short.frames, int) and isinstance(short.samples, int)):
         return
     window = as_window(None if window is None else np.asarray(window), framing.n_fft)
-    if _envelope(window.astype(np.float64), _shortened(framing))[1].any():
+    if _envelope(window.astype(np.float64), short)[1].any():
         raise ValueError(
             f"this window cannot be inverted at hop={framing.hop} and padding={framing.padding}, "
             "because some samples get no weight from any frame; use a shorter hop, or more padding "
@@ -69,14 +70,20 @@ def _shortened(framing: Framing) -> Framing:
     return replace(short, samples=short.span - short.padding - trimmed)
 
 
-def _envelope(window: Any, framing: Framing) -> tuple[Any, Any]:
-    """The sum of the frames' squared windows, in rows of one hop; and which of the samples that
-    are returned it leaves out."""
-    xp, hop = window.__array_namespace__(), framing.hop
-    pieces = xp.pad(window**2, (0, -framing.n_fft % hop)).reshape(-1, hop)
-    frame = xp.arange(framing.frames + len(pieces) - 1)[:, None] - xp.arange(len(pieces))[None]
+def sum_of_squares(window: Any, hop: int, frames: Any, begin: Any, end: Any) -> Any:
+    """Over all that so many frames span, in rows of one hop: the sum of the squared windows of those
+    from `begin` to `end`."""
+    xp = window.__array_namespace__()
+    pieces = xp.pad(window**2, (0, -len(window) % hop)).reshape(-1, hop)
+    frame = xp.arange(frames + len(pieces) - 1)[:, None] - xp.arange(len(pieces))[None]
     with jax.default_matmul_precision("highest"):
-        sums = ((frame >= 0) & (frame < framing.frames)).astype(pieces.dtype) @ pieces
+        return ((frame >= begin) & (frame < end)).astype(pieces.dtype) @ pieces
+
+
+def _envelope(window: Any, framing: Framing) -> tuple[Any, Any]:
+    """`sum_of_squares` for all the frames, and which of the samples that are returned it leaves out."""
+    xp = window.__array_namespace__()
+    sums = sum_of_squares(window, framing.hop, framing.frames, 0, framing.frames)
     envelope = sums.reshape(-1)[: framing.span]
     sample = xp.arange(framing.span) - framing.padding
     is_returned = (sample >= 0) & (sample < framing.samples)

@@ -5,9 +5,11 @@ filter. Both filters must be constants, and the same for all channels.
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -20,7 +22,7 @@ from jaxkern.transforms.accelerate.layer import type_name
 from jaxkern.transforms.accelerate.padding import edge_padding
 from jaxkern.transforms.accelerate.prologues import Prologue, TheirSnake
 from jaxkern.transforms.accelerate.snakes import SnakeMatch, snake_before
-from jaxkern.transforms.accelerate.views import TIME, View, slice_along
+from jaxkern.transforms.accelerate.views import TIME, Read, View, slice_along
 from jaxkern.transforms.constants import evaluate_constant
 from jaxkern.transforms.graph import Node, Value, rewrite
 
@@ -44,13 +46,17 @@ class AntiAliasedSnake:
         return [self.x.value, *self.snake.inputs]
 
     def __call__(self, arrays: Sequence[Any], node: Node) -> list[Array]:
-        snake = self.snake.argument(dict(zip(self.inputs, arrays, strict=True)).__getitem__)
-        x = self.x.to_ours(arrays[0], self.rank).astype(self.y.value.dtype)
-        y = anti_alias_snake(
-            x, snake.alpha, snake.beta, up_ratio=self.ratio, down_ratio=self.ratio,
-            up_filter=self.up_filter, down_filter=self.down_filter,
+        read = dict(zip(self.inputs, arrays, strict=True)).__getitem__
+        return [self.y.from_ours(self.apply(self.x.to_ours(arrays[0], self.rank), read))]
+
+    def apply(self, x: Array, read: Read, lengths: Array | None = None) -> Array:
+        """In our order of axes."""
+        snake = self.snake.argument(read)
+        return anti_alias_snake(
+            x.astype(self.y.value.dtype), snake.alpha, snake.beta, lengths=lengths,
+            up_ratio=self.ratio, down_ratio=self.ratio, up_filter=self.up_filter,
+            down_filter=self.down_filter,
         )  # fmt: skip
-        return [self.y.from_ours(y)]
 
     def as_prologue(self, result: View) -> tuple[View, Prologue] | None:
         is_default = self.ratio == 2 and self.up_filter is None and self.down_filter is None
@@ -63,6 +69,11 @@ class AntiAliasedSnake:
 
 
 def recognise(node: Node) -> None:
+    with suppress(jax.errors.InconclusiveDimensionOperation):  # a symbolic clip may be too short
+        _recognise(node)
+
+
+def _recognise(node: Node) -> None:
     down = node.op
     if not isinstance(down, Convolution) or not _is_filter(down, down.window.stride):
         return
@@ -93,7 +104,7 @@ def _is_filter(layer: Convolution, ratio: int) -> bool:
         and outputs == layer.groups
         and layer.window.period == ratio
         and layer.window.dilation == 1
-        and all(isinstance(n, int) for n in (taps, layer.window.before, *layer.x.value.shape))
+        and all(isinstance(n, int) for n in (taps, layer.window.before))
         and 1 < ratio <= MAX_RATIO
         and 2 * ratio <= taps <= MAX_TAPS
         and layer.is_plain

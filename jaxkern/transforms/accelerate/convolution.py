@@ -63,9 +63,16 @@ class Convolution(FusedLayer):
     def has_dense_kernel(self) -> bool:
         if self.groups > 1 or not is_allowed(self.window):
             return False
-        kernel = jax.ShapeDtypeStruct(self.kernel.shape(3), self.kernel.value.dtype)
-        layer = Layer(self.window, None, resolve_precision(self.precision))
-        return not uncovered(self.rest._replace(kernel=kernel), layer)
+        return not uncovered(*self.types())
+
+    def types(self) -> tuple[Operands, Layer]:
+        """Its bare sums, for questions about kernels. x and the kernel are only types."""
+        x, kernel = (
+            jax.ShapeDtypeStruct(shape, self.x.value.dtype)
+            for shape in (self.x.shape(self.rank), self.kernel.shape(3))
+        )
+        length, precision = self.y.shape(self.rank)[TIME], resolve_precision(self.precision)
+        return self.rest._replace(x=x, kernel=kernel), Layer(self.window, length, precision, self.groups)
 
     def apply(self, read: Read, *, apart: bool, **epilogue: Any) -> Array:
         return self._pass_to(convolve, read, apart, epilogue)
@@ -311,12 +318,8 @@ def _is_faster_inside(prologue: Prologue, layer: Convolution) -> bool:
     """If not, the layer before may take it, or XLA may fuse it. A Snake has a kernel of its own."""
     if not isinstance(prologue, Named) or layer.is_depthwise:
         return True
-    x, kernel = (
-        jax.ShapeDtypeStruct(shape, layer.x.value.dtype)
-        for shape in (layer.x.shape(layer.rank), layer.kernel.shape(3))
-    )
-    spec = Layer(layer.window, None, None, layer.groups, input_activation=prologue.activation)
-    return dense.takes_input_activation(Operands(x, kernel), spec)
+    operands, sums = layer.types()
+    return dense.takes_input_activation(operands, replace(sums, input_activation=prologue.activation))
 
 
 def _describe(kind: str, x: View, rank: int, kernel: View, window: Window, groups: int) -> str:

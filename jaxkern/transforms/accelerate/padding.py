@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxkern.transforms.accelerate.views import TIME, View, slice_along
+from jaxkern.transforms.accelerate.views import TIME, View, sliced_steps
 from jaxkern.transforms.constants import evaluate_constant
 from jaxkern.transforms.graph import Node, Value
 
@@ -73,7 +73,7 @@ def edge_padding(padded: Value, time: int) -> Edges | None:
         return None
     first, x, last = node.inputs
     steps = x.shape[time]
-    if _repeated_step(first, time) != (x, 0) or _repeated_step(last, time) != (x, steps - 1):
+    if repeated_step(first, time) != (x, 0) or repeated_step(last, time) != (x, steps - 1):
         return None
     return Edges(_before_empty_joins(x), first.shape[time])
 
@@ -86,7 +86,7 @@ def _before_empty_joins(value: Value) -> Value:
     return value
 
 
-def _repeated_step(value: Value, time: int) -> tuple[Value, int] | None:
+def repeated_step(value: Value, time: int) -> tuple[Value, int] | None:
     """The array and its step that `value` repeats along time."""
     outer, inner = value.shape[:time], value.shape[time + 1 :]
     while node := value.made_by("broadcast_in_dim", "reshape", "tile"):
@@ -102,6 +102,6 @@ def _repeated_step(value: Value, time: int) -> tuple[Value, int] | None:
         if kept and kept[:time] + kept[end:] != [*range(time), *range(rank - len(inner), rank)]:
             return None
         value = source
-    if not (value.node and (ends := slice_along(value.node, time))) or ends[1] - ends[0] != 1:
+    if not (value.node and (ends := sliced_steps(value.node, time))) or ends[1] - ends[0] != 1:
         return None
     return value.node.inputs[0], ends[0]

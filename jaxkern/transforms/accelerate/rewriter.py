@@ -15,15 +15,13 @@ from jaxkern.transforms.accelerate.report import Reporter
 from jaxkern.transforms.graph import Graph, Node, Value, bind, rewrite
 
 # Each rule sees every live node in turn, and then the next rule does.
-RULES: list[Callable[[Node], None]] = [
+CONVOLUTION_RULES: list[Callable[[Node], None]] = [
     convolution.recognise,
     anti_alias.recognise,
     convolution.fuse_prologue,
     convolution.fuse_epilogue,
-    product.fuse_gate,
-    product.fuse_epilogue,
-    joint.fuse_residual_unit,
 ]
+RULES = [*CONVOLUTION_RULES, product.fuse_gate, product.fuse_epilogue, joint.fuse_residual_unit]
 
 # JAX passes the constants of these bodies as operands, one for each of the body's arguments.
 TAKE_CONSTANTS = ("remat2", "checkpoint", "shard_map")

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxkern._core.broadcasting import broadcast_to
+from jaxkern._core.broadcasting import broadcast_to, with_size
 from jaxkern.transforms.graph import Node, Value
 
 Axes = tuple[int | None, ...]
@@ -45,6 +45,14 @@ class View(NamedTuple):
         """The same axes in another value, which may be shorter along them."""
         pairs = zip(self.axes, value.shape, strict=True)
         return View(value, tuple(None if size == 1 else place for place, size in pairs))
+
+    def holding(self, array: Array) -> "View":
+        """The same axes in a value that is that array."""
+        return View(Value(jax.typeof(array), known=array), self.axes)
+
+    def resized(self, axis: int, size: int) -> "View":
+        shape = with_size(self.value.shape, axis, size)
+        return View(Value(self.value.aval.update(shape=shape)), self.axes)
 
     def before(self) -> "View":
         """The same elements, at the earliest value that holds them."""
@@ -105,14 +113,17 @@ def per_channel(value: Value, axis: int | None) -> Value | None:
     return value if all(size == 1 for n, size in enumerate(value.shape) if n != axis) else None
 
 
-def slice_along(node: Node, axis: int | None) -> tuple[int, int] | None:
+def sliced_steps(node: Node, axis: int | None) -> tuple[Any, Any] | None:
     """Its start and its limit, if it is a slice of consecutive elements along that axis alone."""
     if node.name != "slice" or axis is None or set(node.params["strides"] or [1]) != {1}:
         return None
     sizes = enumerate(zip(node.inputs[0].shape, node.output.shape, strict=True))
-    start = node.params["start_indices"][axis]
-    if any(old != new for n, (old, new) in sizes if n != axis) or not isinstance(
-        start, int | np.integer
-    ):
+    if any(old != new for n, (old, new) in sizes if n != axis):
         return None
-    return int(start), node.params["limit_indices"][axis]
+    return node.params["start_indices"][axis], node.params["limit_indices"][axis]
+
+
+def slice_along(node: Node, axis: int | None) -> tuple[int, Any] | None:
+    """The same, unless its start is symbolic."""
+    ends = sliced_steps(node, axis)
+    return (int(ends[0]), ends[1]) if ends and isinstance(ends[0], int | np.integer) else None

@@ -11,7 +11,8 @@
 
 namespace jaxkern::sm90 {
 
-// Only the consumers' threads use it. A cluster's barrier does not count threads that have left.
+// It is for the consumers' threads. The others only pass the cluster's two barriers, by the static
+// functions: compute-sanitizer holds a thread at a barrier until every thread has arrived.
 class ClusterSums {
  public:
   using Eight = Vector<float, 8>;
@@ -33,13 +34,25 @@ class ClusterSums {
     return max(min(share_, rows_ - split * share_), 0);
   }
 
-  // Before the main loop: tells the others that this block's barrier is ready for their copies.
+  // For every thread: tells the other blocks that this one's barrier is ready for their copies.
+  __device__ __forceinline__ static void announce(int splits) {
+    if (splits > 1) cute::cluster_arrive_relaxed();
+  }
+
+  // For a warp that is no consumer's, once its own work is done.
+  __device__ __forceinline__ static void stand_by(int splits) {
+    __syncwarp();
+    if (splits == 1) return;
+    cute::cluster_wait();
+    cute::cluster_arrive_relaxed();
+    cute::cluster_wait();
+  }
+
+  // Before the main loop.
   __device__ __forceinline__ void open() const {
-    if (splits_ == 1) return;
-    if (threadIdx.x == kWarpgroup)
+    if (splits_ > 1 && threadIdx.x == kWarpgroup)
       landed_.arrive_and_expect_tx((splits_ - 1) * count_bytes(split_));
     __syncwarp();
-    cute::cluster_arrive_relaxed();
   }
 
   // A consumer's sums, whose first row is the tile's number `row`. They replace the rings.

@@ -16,7 +16,7 @@ inline bool supports(const Convolution& c, std::initializer_list<Matrix> others)
   const Window& w = c.window;
   if (widest_unit(c.x.data, 2 * c.group_inputs(), 2 * c.outputs) < 16) return false;
   for (const Matrix& matrix : others) {
-    if (widest_unit(matrix.data) < 16) return false;
+    if (widest_unit(matrix.data, 2 * matrix.batch_stride) < 16) return false;
   }
   if ((w.upsampling > 1 || c.groups > 1) && c.group_outputs() % kBox) return false;
   if (std::min({c.batch, c.x_steps, c.y_steps, c.inputs, c.outputs, w.taps}) == 0) return false;

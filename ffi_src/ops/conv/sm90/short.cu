@@ -229,6 +229,7 @@ __global__ void __launch_bounds__(count_block_threads(kActivators), 1)
   }
   const Part part(p, all.shape.columns, tile, split, all.splits);
   __syncthreads();
+  ClusterSums::announce(all.splits.value());
 
   using Registers =
       RegisterShares<kConsumers, 40, count_block_threads(kActivators) / kWarpgroup - kConsumers>;
@@ -241,7 +242,7 @@ __global__ void __launch_bounds__(count_block_threads(kActivators), 1)
       warp == 0 ? load_signal<T>(p, part, signal)
                 : load_weights<T>(p, part, all.shape.columns, weights);
     }
-    return;
+    return ClusterSums::stand_by(all.splits.value());
   }
   Registers::take_as_consumer();
   char* const stages = reinterpret_cast<char*>(header + 1);

@@ -9,10 +9,16 @@
 
 namespace jaxkern::sm90 {
 
+// Where a row of a tile lies in y.
+struct alignas(8) Place {
+  int entry;  // negative if y has no such row
+  unsigned step : 31, is_past_length : 1;
+
+  __device__ __forceinline__ bool exists() const { return entry >= 0; }
+};
+
 struct ShortTables {
-  // For each row of a block's share: where its tile's first column is in y, plus 1 if it is past
-  // its clip's length. It is negative if y has no such row.
-  int64_t places[kConsumers * kWarpgroup];
+  Place places[kConsumers * kWarpgroup];  // of the rows of a block's share
   alignas(32) float bias[kShortTiles.back().columns];
 
   // For the consumers' thread number `thread`, whose row is that step of that entry. The tile has
@@ -21,15 +27,15 @@ struct ShortTables {
   __device__ __forceinline__ void fill(const Epilogue& out, const Slope& slope, int thread,
                                        bool has_row, int entry, int64_t step, int column,
                                        int columns) {
-    const int64_t place = (entry * out.m + step) * out.n + column;
     const int at = out.bias_period ? (column + thread) % out.bias_period : column + thread;
     has_row &= entry < out.batch && step < out.m;
     if (thread < columns) bias[thread] = bias_at<T>(out, at);
-    places[thread] = has_row ? place + (step >= out.length_of(entry)) : -1;
+    places[thread] =
+        has_row ? Place{entry, unsigned(step), step >= out.length_of(entry)} : Place{-1};
     const auto prefetch = [&](const Matrix& matrix) {
 #pragma unroll 1
       for (int i = 0; has_row && i < min(columns, int(out.n) - column); i += kLineElements<T>) {
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(matrix.at<T>(0, 0, place + i)));
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(matrix.at<T>(entry, step, column + i)));
       }
     };
 #pragma unroll 1
@@ -55,16 +61,15 @@ class ShortEpilogue {
     const int across = columns / 8, down = kConsumers * kWarpgroup / unsigned(across);
     const int first = unsigned(thread) / across, own_column = (thread - first * across) * 8;
     if (first >= down || column + own_column >= out.n) return;
-    ShortEpilogue self{out};
+    ShortEpilogue self{out, column + own_column};
     self.bias_ = Floats::load(tables.bias + own_column);
 #pragma unroll 1
     for (int row = first; row < rows; row += kRows * down) {
       int own_rows[kRows];
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
-        const int64_t place = row + i * down < rows ? tables.places[row + i * down] : -1;
-        own_rows[i] = place < 0 ? -1 : row + i * down;
-        self.places_[i] = place < 0 ? -1 : place + own_column;
+        self.places_[i] = row + i * down < rows ? tables.places[row + i * down] : Place{-1};
+        own_rows[i] = self.places_[i].exists() ? row + i * down : -1;
       }
       if (out.residual_count) self.load(out.residuals[0], self.residual_);
       sums.add(own_rows, own_column, self.sums_);
@@ -102,7 +107,8 @@ class ShortEpilogue {
     }
     if (!out_.rescales()) return;
 #pragma unroll
-    for (int i = 0; i < 8 * kRows; ++i) values[i] = places_[i / 8] & 1 ? 0 : values[i] * out_.scale;
+    for (int i = 0; i < 8 * kRows; ++i)
+      values[i] = places_[i / 8].is_past_length ? 0 : values[i] * out_.scale;
   }
 
   __device__ __forceinline__ void store(const Values& values) const { write(out_.y, values); }
@@ -111,7 +117,8 @@ class ShortEpilogue {
   using Floats = Vector<float, 8>;
   using Eight = Vector<Pair<T>, 4>;
 
-  __device__ __forceinline__ explicit ShortEpilogue(const Epilogue& out) : out_(out) {}
+  __device__ __forceinline__ ShortEpilogue(const Epilogue& out, int column)
+      : out_(out), column_(column) {}
 
   __device__ __forceinline__ void apply_slope(const Slope& slope) {
     Eight primal[kRows];
@@ -128,12 +135,13 @@ class ShortEpilogue {
 
   // These take a matrix like y.
   __device__ __forceinline__ Pair<T>* at(const Matrix& matrix, int row) const {
-    return reinterpret_cast<Pair<T>*>(matrix.at<T>(0, 0, places_[row] & ~1));
+    return reinterpret_cast<Pair<T>*>(matrix.at<T>(places_[row].entry, places_[row].step, column_));
   }
 
   __device__ __forceinline__ void load(const Matrix& matrix, Eight (&to)[kRows]) const {
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) to[i] = places_[i] >= 0 ? Eight::load(at(matrix, i)) : Eight{};
+    for (int i = 0; i < kRows; ++i)
+      to[i] = places_[i].exists() ? Eight::load(at(matrix, i)) : Eight{};
   }
 
   __device__ __forceinline__ void write(const Matrix& matrix, const Values& values) const {
@@ -143,14 +151,15 @@ class ShortEpilogue {
 #pragma unroll
       for (int j = 0; j < 4; ++j)
         pairs[j] = Pair<T>::of(values[8 * i + 2 * j], values[8 * i + 2 * j + 1]);
-      if (places_[i] >= 0) pairs.store(at(matrix, i));
+      if (places_[i].exists()) pairs.store(at(matrix, i));
     }
   }
 
   const Epilogue& out_;
+  const int column_;
   Floats bias_, sums_[kRows];
   Eight residual_[kRows];  // the first is loaded beside the sums
-  int64_t places_[kRows];
+  Place places_[kRows];
 };
 
 }  // namespace jaxkern::sm90

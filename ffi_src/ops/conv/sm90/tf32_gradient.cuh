@@ -81,8 +81,13 @@ struct CotangentTransposer {
       }
       const int quad = (slot % Tile::kBoxes * Tile::kColumns + output) / 8;
       const int thread = slot / Tile::kBoxes * kWarpgroup + output % 8 / 2;
-      (partial_sums ? partial_sums[4 * (quad * kConsumerThreads + thread) + output % 2]
-                    : bias[output]) = total;
+      if (partial_sums) {
+        float* const pair = partial_sums + 4 * (quad * kConsumerThreads + thread);
+        pair[output % 2] = total;
+        pair[output % 2 + 2] = 0;  // the quad's second row, which is loaded with the first
+      } else {
+        bias[output] = total;
+      }
     }
     __syncwarp();
     sync();

@@ -10,6 +10,7 @@ from jax.core import ShapedArray
 
 from jaxkern._core.custom_call import call_target
 from jaxkern._core.manifest import Target
+from jaxkern._core.parts import PartOf
 from jaxkern.ops.activations import attributes_of
 from jaxkern.ops.conv.folding import count_lines, pad_axis, resize
 from jaxkern.ops.conv.kernels.layout import (
@@ -55,7 +56,7 @@ def takes_lengths(operands: Operands, layer: Layer) -> bool:
     box of x must not run on into the next phase, which may hold NaN."""
     if layer.window.period == 1:
         return True
-    layout = _fastest_layout(operands, layer)
+    layout = fastest_layout(operands, layer)
     return not layout.folding and (
         layer.window.stride == 1 or layout.inputs // layer.groups % BOX == 0
     )
@@ -81,7 +82,7 @@ def takes_input_activation(operands: Operands, layer: Layer) -> bool:
 
 def call(operands: Operands, layer: Layer) -> list[Array]:
     x, kernel = operands.x, operands.kernel
-    layout = _fastest_layout(operands, layer)
+    layout = fastest_layout(operands, layer)
     if operands.has_lengths and layout.folding:
         layout = unfolded_layout(layer.window, x.shape[-1], layer.outputs(kernel))
 
@@ -109,7 +110,7 @@ def call_in_layout(
     shape = (*operands.x.shape[:-2], layer.length, layer.outputs(operands.kernel))
     x = layout.arrange_x(operands.x)
     clips, lines = x.shape[0], count_lines(layer.length, layout.y_steps)
-    others, more = arrange_operands(layout, operands, layer, clips)
+    others, more = arrange_operands(layout, operands, layer, clips, first=2)
     y = jax.ShapeDtypeStruct((clips, lines, layout.outputs), x.dtype)
     results = call_target(target, [y] * (1 + layer.save), x, weights, *others, **attributes, **more)
     trimmed = (pad_to(result, 2, layout.y_steps * shape[-1]) for result in results)
@@ -117,9 +118,13 @@ def call_in_layout(
 
 
 def arrange_operands(
-    layout: Layout, operands: Operands, layer: Layer, clips: Any
+    layout: Layout, operands: Operands, layer: Layer, clips: Any, first: int
 ) -> tuple[list[Array], dict[str, Any]]:
-    """Those after x and the weights, in binding.cc's order, and the layer's attributes."""
+    """Those after x and the weights, in binding.cc's order, and the layer's attributes.
+
+    Args:
+        first: The place in the call of the first of them.
+    """
     outputs, arranged = layer.outputs(operands.kernel), []
     attributes = layout.attributes | layer.input_attributes | attributes_of(layer.activation)
     attributes |= {
@@ -132,7 +137,9 @@ def arrange_operands(
         attributes["bias_period"] = outputs
     elif operands.bias is not None:
         arranged.append(pad_to(jnp.tile(operands.bias, layout.y_steps), 0, layout.outputs))
-    arranged += map(layout.arrange_y, operands.residuals)
+    for index, residual in enumerate(operands.residuals):
+        attributes[f"residual_part_{index}"] = PartOf(first + len(arranged))
+        arranged.append(layout.arrange_y(residual))
     if len(operands.residuals) > 1 or layer.scale != 1:
         attributes |= {"addends": len(operands.residuals[1:]), "scale": layer.scale}
     if operands.y_lengths is not None:
@@ -150,7 +157,7 @@ def arrange_operands(
     return arranged, attributes
 
 
-def _fastest_layout(operands: Operands, layer: Layer) -> Layout:
+def fastest_layout(operands: Operands, layer: Layer) -> Layout:
     def cycles(layout: Layout) -> float:
         w = layout.window
         slices = max(math.ceil(layout.inputs * operands.x.dtype.itemsize / SLICE_BYTES), 2)

@@ -71,13 +71,14 @@ def call(first: Member, second: Member) -> list[Array]:
     *leading, steps, inputs = operands.x.shape
     x = operands.x.reshape(math.prod(leading), steps, inputs)
 
-    def arrange(operands: Operands, layer: Layer) -> tuple[list[Array], dict[str, Any]]:
+    def arrange(operands: Operands, layer: Layer, first: int) -> tuple[list[Array], dict[str, Any]]:
         layout = unfolded_layout(layer.window, *operands.kernel.shape[1:])
-        arrays, attributes = arrange_operands(layout, operands, layer, x.shape[0])
+        arrays, attributes = arrange_operands(layout, operands, layer, x.shape[0], first + 1)
         attributes |= {"transposed": False, "has_snake": bool(layer.snake)}
         return [operands.kernel, *arrays], attributes
 
-    (of_first, attributes), (of_second, more) = arrange(operands, layer), arrange(rest, last)
+    of_first, attributes = arrange(operands, layer, 1)
+    of_second, more = arrange(rest, last, 1 + len(of_first))
     attributes |= {f"second.{name}": value for name, value in more.items()}
     middle, outputs = rest.kernel.shape[1:]
     y = jax.ShapeDtypeStruct((x.shape[0], layer.length, outputs), x.dtype)

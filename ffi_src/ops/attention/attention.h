@@ -1,0 +1,30 @@
+// A stream's step of sliding-window attention. It has a CUDA kernel only.
+#pragma once
+
+#include "jaxkern/platform.h"
+#include "ops/history/slot.h"
+
+namespace jaxkern {
+
+// The query of the chunk's step t sees the window's steps t to t + kept, within the bounds. The
+// kept steps are a ring. Each holds a step's keys and then its values, and the clock's third
+// reading says which is the oldest.
+struct RingAttentionArgs {
+  static constexpr int kMostHeadBytes = 512;  // which a warp loads at once
+
+  DType dtype;
+  Slot slot;
+  int heads, key_heads;  // adjacent heads of q share one of k and v
+  int depth;             // a head's elements, which fill a multiple of 16 bytes
+  float scale;
+  Matrix q, k, v, y;  // [rows, steps, heads * depth]
+
+  // Where the ring holds the window's step, or will hold it.
+  JAXKERN_INLINE int place(int oldest, int step) const {
+    return (unsigned(oldest) + step) % slot.kept;
+  }
+};
+
+void ring_attention(Executor, const RingAttentionArgs&);
+
+}  // namespace jaxkern

@@ -1,0 +1,38 @@
+// A streamed signal's latest steps, which its layers need again with the next chunk. These have
+// CUDA kernels only.
+#pragma once
+
+#include "ops/conv/conv.h"
+#include "ops/history/slot.h"
+
+namespace jaxkern {
+
+// Writes the window, with zeros outside the bounds, and keeps the steps that the next one starts
+// with.
+struct JoinArgs {
+  DType dtype;
+  int64_t width;  // elements in a step
+  Slot slot;
+  Matrix chunk, window;
+  bool is_in_place;  // whether the chunk already lies at the window's end
+  InputSnake snake;  // that the chunk passes through first, unless it is in place
+};
+
+// y = activation(bias + a causal depthwise convolution of that window, which is never stored). It
+// has a tap for each kept step, and one more. The window advances by the whole chunk.
+struct FilterArgs {
+  static constexpr int kMostTaps = 8;
+
+  DType dtype;
+  int64_t width;  // channels, which fill a multiple of 16 bytes
+  Slot slot;
+  Matrix chunk, y;
+  const void *weights, *bias;  // [taps, width], and null or [width]
+  bool float_bias;
+  Activation activation;
+};
+
+void join_history(Executor, const JoinArgs&);
+void filter_history(Executor, const FilterArgs&);
+
+}  // namespace jaxkern

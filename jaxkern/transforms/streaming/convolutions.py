@@ -1,0 +1,250 @@
+"""The rules for convolutions. They take `accelerate`'s fused layers, and emit the same on a window."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxkern._core.broadcasting import with_size
+from jaxkern.ops.activations import activate
+from jaxkern.ops.conv.guarded import lax_convolution
+from jaxkern.ops.conv.kernels import anti_alias, dense
+from jaxkern.ops.conv.snake import Snake
+from jaxkern.ops.conv.window import Window
+from jaxkern.ops.history import MAX_FILTER_TAPS, can_filter, filter_history, join_history
+from jaxkern.ops.snake import anti_alias_snake
+from jaxkern.transforms.accelerate.convolution import OURS, Convolution
+from jaxkern.transforms.accelerate.views import TIME, View
+from jaxkern.transforms.graph import Node, Value
+from jaxkern.transforms.streaming.anti_alias import DEFAULT_WINDOW, in_our_layout, with_own_edges
+from jaxkern.transforms.streaming.plan import Chunk
+from jaxkern.transforms.streaming.pointwise import each_step, pointwise
+from jaxkern.transforms.streaming.resizing import fixed_start, padding_for, steps_if_empty
+from jaxkern.transforms.streaming.signal import Memory, Signal, Span, windowed
+from jaxkern.transforms.streaming.timeline import Unstreamable, time_axis
+
+
+@dataclass(frozen=True)
+class _Sums:
+    """A layer without its residuals and its scale, and the arrays of its weights."""
+
+    layer: Convolution
+    node: Node
+    weights: Mapping[Value, Any]
+
+    def __call__(self, x: Array, steps: int, **changes: Any) -> Array:
+        layer = self.layer
+        views = {"x": layer.x.holding(x), "y": _resized(layer.y, steps)}
+        layer = replace(layer, **views, **changes)
+        return layer([self.weights.get(value, value.known) for value in layer.inputs], self.node)[0]
+
+    @property
+    def aval(self) -> Any:
+        return self.layer.y.value.aval
+
+    @property
+    def prologue(self) -> Any:
+        return self.layer.prologue and self.layer.prologue.argument(self.weights.__getitem__)
+
+    def changed(self, **changes: Any) -> "_Sums":
+        return replace(self, layer=replace(self.layer, **changes))
+
+
+def convolution(node: Node, *operands: Any) -> list[Signal]:
+    layer: Any = node.op
+    given = dict(zip(layer.inputs, operands, strict=True))
+    if any(
+        isinstance(given[each], Signal) for each in filter(None, [*layer.weights(), layer.bias])
+    ):
+        raise Unstreamable("its weights, lengths or segments change along time")
+    x, sums = given[layer.x.value], _Sums(replace(layer, residuals=(), scale=1.0), node, given)
+    if not isinstance(x, Signal):
+        raise Unstreamable("it pads an array to the clip's length")
+    if x.axis != layer.x.axis(TIME):
+        (y,) = pointwise(lambda steps, array: [sums(array, steps)], [x], [sums.aval])
+    elif not layer.is_plain:
+        raise Unstreamable("it has lengths of its own. Give those to `step`")
+    else:
+        window = replace(layer.window, before=fixed_start(x, layer.window.before))
+        y = _along_time(x, sums.changed(window=window))
+    if not layer.residuals and layer.scale == 1:
+        return [y]
+
+    def combine(steps: int, y: Array, *residuals: Array) -> list[Array]:
+        for view, array in zip(layer.residuals, residuals, strict=True):
+            y += _resized(layer.y, steps).from_ours(view.holding(array).to_ours(array, layer.rank))
+        return [y if layer.scale == 1 else y * layer.scale]
+
+    return pointwise(combine, [y, *(given[each.value] for each in layer.residuals)], [sums.aval])
+
+
+def _along_time(x: Signal, sums: _Sums) -> Signal:
+    layer, prologue = sums.layer, sums.prologue
+    if isinstance(prologue, Snake) and prologue.anti_alias:
+        if _takes_anti_aliased(layer):
+            return _after_anti_aliased(x, sums)
+        x, sums = _anti_aliased(x, layer, prologue), sums.changed(prologue=None)
+    elif prologue and not isinstance(prologue, Snake) and not prologue.keeps_zero:
+        (x,) = pointwise(lambda _, array: [activate(array, prologue)], [x], [x.aval])
+        sums = sums.changed(prologue=None)
+
+    w, origin = layer.window, layer.origin
+    timing = x.timing.after(w, sums.aval.shape[time_axis(sums.aval.shape)])
+    kept = Span(timing.lag, timing.delay).before(w).lag - x.timing.lag
+    options: dict[str, Any] = {"is_finite": True}
+    if w.upsampling > 1:
+        options["if_empty"] = (
+            _steps_if_empty(layer, x, timing.size) if origin.eqn.primitive.name not in OURS else 0
+        )
+    if kept > 0 and math.prod(layer.x.shape(layer.rank)[:TIME]) == 1 and not x.generate:
+        if _is_decoding_step(sums, kept):
+            return _keeping(x, sums, kept, _filter, options)
+        if isinstance(sums.prologue, Snake) and _has_snake_apart(layer):
+            return _keeping(x, sums, kept, _after_snake, options)
+
+    line = _steps_in_line(layer) if kept > 0 else 1
+
+    def needs(span: Span) -> Span:
+        lag, delay = span.before(w)
+        return Span(lag + (delay - lag) % line, delay)
+
+    # A narrow layer multiplies some neighbouring steps by zeros, so those must not be NaN.
+    is_one_step = (w.taps, w.before, timing.size) == (1, 0, x.timing.size)
+    return windowed(
+        x, w, sums.aval, lambda chunk, array, w: sums(array, chunk.steps, window=w), needs=needs,
+        needs_zeros=not (is_one_step and x.stage and x.stage.is_finite), takes_more=True, **options,
+    )  # fmt: skip
+
+
+def _steps_in_line(layer: Convolution) -> int:
+    """That its kernel folds together. It would copy a window that does not fill its last line."""
+    return dense.fastest_layout(*layer.types()).x_steps if layer.has_dense_kernel else 1
+
+
+def _steps_if_empty(layer: Convolution, x: Signal, size: Any) -> int | None:
+    return steps_if_empty(layer.window, padding_for(layer.window, x.timing.size, size))
+
+
+def _keeping(x: Signal, sums: _Sums, kept: int, f: Any, options: dict[str, Any]) -> Signal:
+    """A stage that keeps x's history itself, and runs `f(sums, chunk, steps of x, window)`."""
+    layer = sums.layer
+
+    def run(chunk: Chunk, array: Array, w: Window) -> Array:
+        steps = layer.x.holding(array).to_ours(array, layer.rank).reshape(-1, channels)
+        return f(sums, chunk, steps, replace(w, before=w.before - kept * w.upsampling))
+
+    channels = layer.x.shape(layer.rank)[-1]
+    return windowed(
+        x, layer.window, sums.aval, run, memory=Memory(kept, channels, x.aval.dtype),
+        needs=lambda span: Span(x.timing.lag, span.before(layer.window).delay), **options,
+    )  # fmt: skip
+
+
+def _on_steps(sums: _Sums, steps: Array, count: int, window: Window) -> Array:
+    """The layer on `[steps, channels]`, which are in our layout."""
+    signal = jnp.expand_dims(steps, range(sums.layer.rank - 2))
+    ours = sums.changed(x=View.of(Value(jax.typeof(signal))))
+    return ours(signal, count, window=window)
+
+
+def _has_snake_apart(layer: Convolution) -> bool:
+    """If its Snake would have a pass of its own, that pass can join the history too."""
+    outputs = layer.kernel.shape(3)[2] * layer.window.upsampling
+    is_exact = layer.has_our_derivative and layer.implementation != "xla"
+    return (
+        is_exact
+        and not layer.is_depthwise
+        and (layer.groups > 1 or outputs > dense.MAX_SNAKE_OUTPUTS)
+    )
+
+
+def _after_snake(sums: _Sums, chunk: Chunk, x: Array, w: Window) -> Array:
+    window = chunk.in_slot(join_history, x, snake=sums.prologue)
+    return _on_steps(sums.changed(prologue=None), window, chunk.steps, w)
+
+
+def _is_decoding_step(sums: _Sums, kept: int) -> bool:
+    """Whether it is a short depthwise layer, which one kernel runs straight from the state."""
+    layer, w = sums.layer, sums.layer.window
+    return (
+        layer.is_depthwise
+        and layer.kernel.shape(3)[2] == layer.groups
+        and (w.period, w.dilation, w.taps) == (1, 1, kept + 1)
+        and w.taps <= MAX_FILTER_TAPS
+        and not layer.prologue
+        and layer.has_our_derivative
+        and layer.implementation != "xla"
+    )
+
+
+def _filter(sums: _Sums, chunk: Chunk, x: Array, w: Window) -> Array:
+    layer = sums.layer
+    if not (can_filter(x, chunk.slot) and chunk.steps == len(x)):
+        return _on_steps(sums, chunk.in_slot(join_history, x), chunk.steps, w)
+    kernel = layer.kernel.to_ours(sums.weights[layer.kernel.value], 3)
+    bias = layer.bias and layer.as_vector(sums.weights[layer.bias])
+    kernel = jnp.flip(kernel, 0) if w.flipped else kernel
+    y = chunk.in_slot(filter_history, x, kernel, bias, activation=layer.activation)
+    return _resized(layer.y, len(y)).from_ours(jnp.expand_dims(y, range(layer.rank - 2)))
+
+
+def _takes_anti_aliased(layer: Convolution) -> bool:
+    operands, spec = layer.types()
+    keeps_length = spec.length == operands.x.shape[TIME] and 0 <= layer.window.before <= layer.window.reach
+    return keeps_length and anti_alias.takes(operands, replace(spec, activation=layer.activation))
+
+
+def _after_anti_aliased(x: Signal, sums: _Sums) -> Signal:
+    layer, up = sums.layer, DEFAULT_WINDOW.upsampling
+
+    def f(array: Array, length: Array) -> Array:
+        lengths = jnp.broadcast_to(length, layer.x.shape(layer.rank)[:TIME])
+        ends = Value(jax.typeof(lengths), known=lengths)
+        rest = layer.rest._replace(x_lengths=ends, y_lengths=ends)
+        return sums(array, array.shape[x.axis], rest=rest)
+
+    taps = DEFAULT_WINDOW.taps + up * layer.window.reach
+    before = DEFAULT_WINDOW.before + up * layer.window.before
+    return with_own_edges(x, replace(DEFAULT_WINDOW, taps=taps, before=before), sums.aval, f)
+
+
+def _anti_aliased(x: Signal, layer: Convolution, snake: Snake) -> Signal:
+    def f(array: Array, lengths: Array) -> Array:
+        return anti_alias_snake(
+            array, snake.alpha, snake.beta, log_scale=snake.log_scale, lengths=lengths,
+            implementation=layer.implementation,
+        )  # fmt: skip
+
+    return with_own_edges(x, DEFAULT_WINDOW, x.aval, in_our_layout(f, layer.x, layer.x, layer.rank))
+
+
+def _resized(view: View, steps: int) -> View:
+    return view.resized(time_axis(view.value.shape), steps)
+
+
+def any_convolution(node: Node, x: Any, kernel: Any) -> list[Signal]:
+    """One of lax's that has no kernel, such as a 2-D one."""
+    p, spatial = node.params, node.params["dimension_numbers"].lhs_spec[2:]
+    if isinstance(kernel, Signal):
+        raise Unstreamable("its kernel is a signal")
+    if x.axis not in spatial:
+        return each_step(node, x, kernel)
+    n = spatial.index(x.axis)
+    spacings = (int(p[name][n]) for name in ("window_strides", "lhs_dilation", "rhs_dilation"))
+    taps = kernel.shape[p["dimension_numbers"].rhs_spec[2 + n]]
+    window = replace(Window(taps, *spacings), before=fixed_start(x, p["padding"][n][0]))  # type: ignore[arg-type]
+
+    def run(chunk: Chunk, array: Array, w: Window) -> Array:
+        padding = with_size(p["padding"], n, padding_for(w, array.shape[x.axis], chunk.steps))
+        return lax_convolution(
+            array, kernel, p["window_strides"], padding, p["lhs_dilation"], p["rhs_dilation"],
+            p["dimension_numbers"], p["feature_group_count"], p["batch_group_count"],
+            p["precision"] or jax.lax.Precision.DEFAULT, p["preferred_element_type"],
+        )  # fmt: skip
+
+    if_empty = steps_if_empty(window, p["padding"][n])
+    return [windowed(x, window, node.output.aval, run, if_empty=if_empty, needs_zeros=True)]

@@ -1,0 +1,107 @@
+"""The rules for what looks back without limit, or far: scans, cumulative sums, and attention."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import jaxpr_as_fun
+
+from jaxkern._core.dtypes import HALF_FLOATS
+from jaxkern.ops.attention.ring import ring_attention
+from jaxkern.transforms.graph import Node, bind
+from jaxkern.transforms.streaming.plan import Chunk, as_steps, from_steps
+from jaxkern.transforms.streaming.pointwise import each_step
+from jaxkern.transforms.streaming.resizing import identity_of
+from jaxkern.transforms.streaming.signal import Memory, Signal, Stage, aligned
+from jaxkern.transforms.streaming.timeline import Unstreamable
+
+
+def count_scan_operands(node: Node) -> tuple[int, int]:
+    """Its constants and its carries. JAX's versions say that in different ways, but only what is
+    scanned over has one more axis outside the body."""
+    body = node.params["jaxpr"]
+    whole, carried = (
+        sum(len(value.shape) == aval.ndim for value, aval in zip(values, avals, strict=True))
+        for values, avals in ((node.inputs, body.in_avals), (node.outputs, body.out_avals))
+    )
+    return whole - carried, carried
+
+
+def scan_over_time(node: Node, *operands: Any) -> list[Any]:
+    shared, carried = count_scan_operands(node)
+    constants, first, xs = (
+        operands[:shared],
+        operands[shared:][:carried],
+        operands[shared + carried :],
+    )
+    if node.params["reverse"]:
+        raise Unstreamable("it runs backwards from the clip's end")
+    if any(isinstance(each, Signal) for each in (*constants, *first)):
+        raise Unstreamable("each of its steps sees a whole signal")
+    if not xs:
+        raise Unstreamable("it scans over no signal. Give it `jnp.arange(T)`")
+    body = jaxpr_as_fun(node.params["jaxpr"])
+
+    def step(carry: Sequence[Array], entry: Any) -> Any:
+        is_first, arrays = entry
+        carry = [jnp.where(is_first, *pair) for pair in zip(first, carry, strict=True)]
+        results = body(*constants, *carry, *arrays)
+        return results[:carried], results[carried:]
+
+    def run(chunk: Chunk, *arrays: Array) -> Sequence[Array]:
+        entries = jnp.arange(chunk.steps, dtype=jnp.int32) <= chunk.bounds()[0], arrays
+
+        def scan(carry: Sequence[Array], steps: slice) -> Any:
+            own = jax.tree.map(lambda array: array[steps], entries)
+            return lax.scan(step, list(carry), own, unroll=node.params["unroll"])
+
+        chunk.carries, ys = scan(chunk.carries, slice(chunk.advance))
+        if chunk.steps == chunk.advance:
+            return ys
+        ahead = scan(chunk.carries, slice(chunk.advance, None))[1]
+        return [jnp.concatenate(pair) for pair in zip(ys, ahead, strict=True)]
+
+    avals = [value.aval for value in node.outputs]
+    ys = Stage(xs, run, carries=avals[:carried]).results(aligned(xs), *avals[carried:])
+    return [*[Unstreamable("its last carry comes only at the clip's end")] * carried, *ys]
+
+
+def cumulative(node: Node, x: Signal) -> list[Signal]:
+    if node.params["axis"] != x.axis:
+        return each_step(node, x)
+    if node.params["reverse"]:
+        raise Unstreamable("it runs backwards from the clip's end")
+    dtype = jnp.dtype(jnp.float32) if x.aval.dtype in HALF_FLOATS else x.aval.dtype
+    nothing = identity_of(node.name.removeprefix("cum"), x.aval.dtype)
+
+    def run(chunk: Chunk, array: Array) -> list[Array]:
+        has_begun = chunk.bounds()[0] < 0
+        carry = jnp.where(has_begun, chunk.carries[0], jnp.asarray(nothing, dtype))
+        steps = jnp.concatenate([carry, chunk.filled(array, nothing).astype(dtype)], x.axis)
+        (totals,) = bind(node.eqn, [steps], node.params)
+        chunk.carries = [lax.index_in_dim(totals, chunk.advance, x.axis)]
+        return [lax.slice_in_dim(totals, 1, None, axis=x.axis).astype(array.dtype)]
+
+    stage = Stage([x], run, carries=[jax.ShapeDtypeStruct(x.shape(1), dtype)])
+    return stage.results(x.timing, node.output.aval)
+
+
+def attention(node: Node, *qkv: Signal) -> list[Signal]:
+    """Any leading axes count as more heads."""
+    q, k, _ = qkv
+    if q.axis < q.aval.ndim - 3:
+        return each_step(node, *qkv)
+    if q.axis > q.aval.ndim - 3:
+        raise Unstreamable("its heads or their elements are the steps of the clip")
+
+    def run(chunk: Chunk, *arrays: Array) -> list[Array]:
+        depth = q.aval.shape[-1]
+        heads = (as_steps(array, q.axis).reshape(chunk.steps, -1, depth) for array in arrays)
+        y = chunk.in_slot(ring_attention, *heads, scale=node.params["scale"])
+        return [from_steps(y, q)]
+
+    memory = Memory(node.params["window"] - 1, 2 * math.prod(k.step_shape), k.aval.dtype)
+    return Stage(qkv, run, memory=memory).results(aligned(qkv), node.output.aval)
