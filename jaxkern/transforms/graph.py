@@ -132,6 +132,12 @@ class Graph:
     def run(self, *arrays: Any) -> list[Any]:
         return _run(list(self), dict(zip(self.inputs, arrays, strict=True)), self.outputs)
 
+    def apply(self, *rules: Callable[[Node], None]) -> None:
+        """Each rule sees every live node in turn, and then the next rule does."""
+        for rule in rules:
+            for node in self:
+                rule(node)
+
     def merge(self, nodes: Sequence[Node], op: Op) -> None:
         """Has `op` give all the nodes' results, in order. `sort` must follow."""
         *others, kept = nodes
@@ -142,6 +148,14 @@ class Graph:
         for node in others:
             node.is_live = False
             _release(node, node.inputs)
+
+    def insert(self, op: Op, avals: Sequence[Any], like: Node) -> Sequence[Value]:
+        """The results of a new node, which has the context of that one. `sort` must follow."""
+        node = Node(like.eqn, list(op.inputs), like.source, -len(self._nodes), op=op)
+        node.outputs = [Value(aval, node) for aval in avals]
+        self._nodes.append(node)
+        _use(node)
+        return node.outputs
 
     def sort(self) -> None:
         """Puts every node after those that it reads, and otherwise keeps their order."""

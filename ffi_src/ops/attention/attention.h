@@ -19,9 +19,13 @@ struct RingAttentionArgs {
   float scale;
   Matrix q, k, v, y;  // [rows, steps, heads * depth]
 
-  // Where the ring holds the window's step, or will hold it.
+  JAXKERN_INLINE int oldest(int64_t row) const {
+    return clamp(slot.read_clock(row, 2), 0, slot.kept - 1);
+  }
+
+  // Where the ring holds one of the kept steps.
   JAXKERN_INLINE int place(int oldest, int step) const {
-    return (unsigned(oldest) + step) % slot.kept;
+    return oldest + step - (oldest + step >= slot.kept) * slot.kept;
   }
 };
 

@@ -47,8 +47,9 @@ void bind_filter_history(Call& call) {
     args.float_bias = bias.dtype == DType::kFloat32;
     args.bias = (args.float_bias ? bias : bias.of(x.dtype)).data;
   }
-  require(slot.kept < args.kMostTaps && slot.advance == slot.steps, "it cannot filter ", slot.steps,
-          " steps with ", slot.kept + 1, " taps, and advance by ", slot.advance);
+  require(0 < slot.kept && slot.kept < args.kMostTaps && slot.advance == slot.steps,
+          "it cannot filter ", slot.steps, " steps with ", slot.kept + 1, " taps, and advance by ",
+          slot.advance);
   const int bytes = size_of(x.dtype);
   require(widest_unit(width * bytes, slot.state.data, slot.state.batch_stride * bytes) == 16,
           "steps must start on multiples of 16 bytes");

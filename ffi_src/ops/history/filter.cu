@@ -5,8 +5,9 @@
 // registers while it takes the chunk's steps in turn. Memory bounds it: the state is read and
 // written once.
 #include "jaxkern/cuda/launch.cuh"
-#include "jaxkern/vector.h"
+#include "jaxkern/divisor.h"
 #include "ops/history/history.h"
+#include "ops/history/packed.cuh"
 
 namespace jaxkern {
 namespace {
@@ -15,63 +16,55 @@ constexpr int kThreads = 128;
 
 // The layer's taps are the last of the kTaps. The others are zeros, and so are their steps.
 template <class T, int kTaps>
-__global__ void __launch_bounds__(kThreads) filter_history_kernel(FilterArgs args) {
-  using Unit = Vector<T>;
+__global__ void __launch_bounds__(kThreads)
+    filter_history_kernel(const __grid_constant__ FilterArgs args, Divisor<uint64_t> units) {
+  using Unit = Packed<T>;
   const Slot& slot = args.slot;
-  const uint64_t index = uint64_t{blockIdx.x} * kThreads + threadIdx.x;
-  const uint64_t units = args.width / Unit::kSize;
-  const int64_t row = index / units, column = (index - row * units) * Unit::kSize;
+  const auto [row, unit] = units.divide(uint64_t{blockIdx.x} * kThreads + threadIdx.x);
   if (row >= slot.rows) return;
 
+  const int64_t column = unit * Unit::kCount;
   const int idle = kTaps - 1 - slot.kept;
-  Unit weights[kTaps] = {}, window[kTaps] = {};
-  Unit next = Unit::load(args.chunk.at<T>(row, 0, column));
+  const Bounds bounds = slot.bounds(row);
+  Unit weights[kTaps], window[kTaps], next = Unit::load(args.chunk.at<T>(row, 0, column));
 #pragma unroll
   for (int k = 0; k < kTaps; ++k) {
-    if (k < idle) continue;
-    weights[k] = Unit::load(static_cast<const T*>(args.weights) + (k - idle) * args.width + column);
-    if (k < kTaps - 1) window[k] = Unit::load(slot.state.at<T>(row, k - idle, column));
+    const int tap = max(k - idle, 0);
+    weights[k] = Unit::load(static_cast<const T*>(args.weights) + tap * args.width + column);
+    if (k < kTaps - 1) window[k] = Unit::load(slot.state.at<T>(row, tap, column));
   }
-  float bias[Unit::kSize] = {};
-  if (args.bias) {
-    const auto load_bias = [&]<class U>(const U* all) {
-      const auto loaded = Vector<U, Unit::kSize>::load(all + column);
+  Vector<float, Unit::kCount> bias{};
+  if (args.bias && args.float_bias) {
+    bias = bias.load(static_cast<const float*>(args.bias) + column);
+  } else if (args.bias) {
+    const Unit loaded = Unit::load(static_cast<const T*>(args.bias) + column);
 #pragma unroll
-      for (int i = 0; i < Unit::kSize; ++i) bias[i] = float(loaded[i]);
-    };
-    args.float_bias ? load_bias(static_cast<const float*>(args.bias))
-                    : load_bias(static_cast<const T*>(args.bias));
+    for (int i = 0; i < Unit::kCount; ++i) bias[i] = loaded.at(i);
   }
-  const Bounds bounds = slot.bounds(row);
 #pragma unroll
   for (int k = 0; k < kTaps - 1; ++k) {
-    if (!bounds.has(k - idle)) window[k] = {};
+    weights[k] = weights[k].or_zeros(k >= idle);
+    window[k] = window[k].or_zeros(k >= idle && bounds.has(k - idle));
   }
 
 #pragma unroll 1
   for (int step = 0; step < slot.steps; ++step) {
-    window[kTaps - 1] = bounds.has(slot.kept + step) ? next : Unit{};
+    window[kTaps - 1] = next.or_zeros(bounds.has(slot.kept + step));
     if (step + 1 < slot.steps) next = Unit::load(args.chunk.at<T>(row, step + 1, column));
-    float sums[Unit::kSize];
+    float sums[Unit::kCount];
 #pragma unroll
-    for (int i = 0; i < Unit::kSize; ++i) {
+    for (int i = 0; i < Unit::kCount; ++i) {
       sums[i] = bias[i];
 #pragma unroll
-      for (int k = 0; k < kTaps; ++k)
-        sums[i] = mad(float(window[k][i]), float(weights[k][i]), sums[i]);
+      for (int k = 0; k < kTaps; ++k) sums[i] = mad(window[k].at(i), weights[k].at(i), sums[i]);
     }
     dispatch_activation(args.activation, [&](auto f) {
 #pragma unroll
       for (float& sum : sums) sum = f(sum).value;
     });
-    Unit y;
+    Unit::of(sums).store(args.y.at<T>(row, step, column));
 #pragma unroll
-    for (int i = 0; i < Unit::kSize; ++i) y[i] = T(sums[i]);
-    y.store(args.y.at<T>(row, step, column));
-#pragma unroll
-    for (int k = 0; k < kTaps - 1; ++k) {
-      if (k >= idle) window[k] = window[k + 1];
-    }
+    for (int k = 0; k < kTaps - 1; ++k) window[k] = window[k + 1].or_zeros(k >= idle);
   }
 #pragma unroll
   for (int k = 0; k < kTaps - 1; ++k) {
@@ -87,8 +80,9 @@ void filter_history(Executor stream, const FilterArgs& args) {
     const auto kernel = args.slot.kept < kUsualTaps
                             ? filter_history_kernel<T, kUsualTaps>
                             : filter_history_kernel<T, FilterArgs::kMostTaps>;
-    const int64_t threads = args.slot.rows * args.width / Vector<T>::kSize;
-    launch(kernel, {ceil_div(threads, kThreads), kThreads}, stream, args);
+    const int64_t units = args.width / Packed<T>::kCount;
+    launch(kernel, {ceil_div(args.slot.rows * units, kThreads), kThreads}, stream, args,
+           Divisor<uint64_t>(units));
   });
 }
 

@@ -1,121 +1,171 @@
 // Puts a signal's history in front of its chunk, and updates that history in place.
 //
-// The window's step j becomes the history's step j - advance. So a thread takes a chain of steps
-// that are `advance` apart: it has read each place in the state before it writes there, and no
-// other thread touches that place. It has a few adjacent chains, for 16 bytes of each step. Memory
-// bounds a large window, and the launch a small one.
+// The window's step j becomes the history's step j - advance. So a thread takes a whole chain of
+// steps that are `advance` apart, for 16 bytes of each: it loads them all before it stores any, and
+// no other thread touches their places in the state. Memory bounds a large window. A small one
+// takes a launch and one load.
+#include <functional>
+
 #include "jaxkern/cuda/launch.cuh"
-#include "jaxkern/vector.h"
+#include "jaxkern/divisor.h"
 #include "ops/history/history.h"
+#include "ops/history/packed.cuh"
 
 namespace jaxkern {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kChains = 4;  // of a thread, for loads in flight
-// A chain's steps wait for each other. Past so many, a second launch saves the history instead.
+// A chain of more steps would not fit in registers. A second launch then saves the history.
 constexpr int kLongestChain = 8;
+// A window of this many units fills the GPU even if each thread has several chains. They share the
+// Snake's coefficients.
+constexpr int kManyUnits = 1 << 19;
 // In place, a step that is neither kept nor cleared needs no thread. So many share the clearing.
 constexpr int kClearingChains = 32;
 
 struct Chains {
-  int spacing, launched;  // between the steps of one chain, and how many have a thread
+  Divisor<uint64_t> units, groups;  // of a step, and of a row's adjacent chains
+  int spacing;                      // between the steps of one chain
   bool saves;
 };
 
-struct Unchanged {
-  __device__ __forceinline__ Unchanged(const JoinArgs&, int64_t) {}
-
-  template <class Unit>
-  __device__ __forceinline__ void operator()(Unit&) const {}
-};
-
-template <class T, int kCount>
-struct Snakes {
-  SnakeActivation<Pass::kForward, T, float> of[kCount];
-
-  __device__ __forceinline__ Snakes(const JoinArgs& args, int64_t column) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) of[i].k = args.snake.coefficients(column + i);
-  }
-
-  __device__ __forceinline__ void operator()(Vector<T, kCount>& unit) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) unit[i] = T(of[i](float(unit[i]), 0));
-  }
-};
-
-// A thread's row, its first column, and which of a row's `groups` of steps it has.
-template <int kCount>
+// A thread's row, its first column, and its group.
+template <class Mover>
 struct Item {
   int64_t row, column;
   int group;
 
-  __device__ __forceinline__ Item(const JoinArgs& args, int groups) {
-    const uint64_t index = uint64_t{blockIdx.x} * kThreads + threadIdx.x;
-    const uint64_t units = args.width / kCount, line = index / units;
-    row = line / groups, group = line - row * groups, column = (index - line * units) * kCount;
+  __device__ __forceinline__ explicit Item(const Chains& chains) {
+    const auto [line, unit] = chains.units.divide(uint64_t{blockIdx.x} * kThreads + threadIdx.x);
+    const auto [quotient, remainder] = chains.groups.divide(line);
+    row = quotient, column = unit * Mover::kCount, group = remainder;
   }
 };
 
-template <class T, int kCount, class Activate>
-__global__ void __launch_bounds__(kThreads) join_history_kernel(JoinArgs args, Chains chains) {
-  using Unit = Vector<T, kCount>;
-  const Slot& slot = args.slot;
-  const int groups = ceil_div(chains.launched, kChains);
-  const auto [row, column, group] = Item<kCount>(args, groups);
-  if (row >= slot.rows) return;
-  const Bounds bounds = slot.bounds(row);
-  Activate activate(args, column);
+// A mover says what a thread moves at once, its `Unit`. It loads what it needs when it is made, and
+// `ready()` then gives the function that the chunk's units pass through.
+template <class Element_, class Unit_>
+struct Unchanged {
+  using Element = Element_;
+  using Unit = Unit_;
+  static constexpr int kCount = sizeof(Unit) / sizeof(Element);
 
-  for (int first = group * kChains; first < chains.spacing; first += groups * kChains) {
-    const int count = min(kChains, chains.spacing - first);
-    for (int start = first; start < slot.window(); start += chains.spacing) {
-      Unit units[kChains] = {};
+  __device__ __forceinline__ Unchanged(const InputSnake&, int64_t) {}
+  __device__ __forceinline__ std::identity ready() const { return {}; }
+};
+
+template <class T, class Unit>
+struct ThroughSnake : Unchanged<T, Unit> {
+  using Unchanged<T, Unit>::kCount;
+
+  Vector<float, kCount> alpha, beta;
+  bool log_scale;
+
+  __device__ __forceinline__ ThroughSnake(const InputSnake& snake, int64_t column)
+      : Unchanged<T, Unit>(snake, column),
+        alpha(alpha.load(snake.alpha + column)),
+        beta(beta.load(snake.beta + column)),
+        log_scale(snake.log_scale) {}
+
+  __device__ __forceinline__ auto ready() const {
+    SnakeCoefficients<float> k[kCount];
 #pragma unroll
-      for (int i = 0, step = start; i < kChains; ++i, ++step) {
-        if (i >= count || step >= slot.window()) break;
-        units[i] = Unit::load(step < slot.kept ? slot.state.at<T>(row, step, column)
-                                               : args.chunk.at<T>(row, step - slot.kept, column));
-      }
+    for (int i = 0; i < kCount; ++i) k[i] = make_coefficients(alpha[i], beta[i], log_scale);
+    return [k](Unit unit) {
+      const auto f = [&](int i, float x) {
+        return SnakeActivation<Pass::kForward, T, float>{k[i]}(x, 0);
+      };
+      if constexpr (kCount == 1) {
+        return T(f(0, float(unit)));
+      } else {
+        float values[kCount];
 #pragma unroll
-      for (int i = 0, step = start; i < kChains; ++i, ++step) {
-        if (i >= count || step >= slot.window()) break;
-        if (step >= slot.kept) activate(units[i]);
-        if (!bounds.has(step)) units[i] = {};
-        if (!args.is_in_place || step < slot.kept || !bounds.has(step))
-          units[i].store(args.window.at<T>(row, step, column));
-        const int place = step - slot.advance;
-        if (chains.saves && 0 <= place && place < slot.kept)
-          units[i].store(slot.state.at<T>(row, place, column));
+        for (int i = 0; i < kCount; ++i) values[i] = f(i, bit_cast<Packed<T>>(unit).at(i));
+        return bit_cast<Unit>(Packed<T>::of(values));
       }
-    }
+    };
+  }
+};
+
+// A thread's unit of the matrix's first step.
+template <class Mover>
+__device__ __forceinline__ auto* first_unit(const Matrix& matrix, const Item<Mover>& item) {
+  return reinterpret_cast<typename Mover::Unit*>(
+      matrix.at<typename Mover::Element>(item.row, 0, item.column));
+}
+
+// A thread has kChains adjacent chains, of up to kLength steps.
+template <class Mover, int kChains, int kLength>
+__global__ void __launch_bounds__(kThreads)
+    join_history_kernel(const __grid_constant__ JoinArgs args, const Chains chains) {
+  using Unit = typename Mover::Unit;
+  const Slot& slot = args.slot;
+  const Item<Mover> item(chains);
+  if (item.row >= slot.rows) return;
+  const Bounds bounds = slot.bounds(item.row);
+  const Mover mover(args.snake, item.column);
+  const int64_t pitch = chains.units.value();
+  Unit *const state = first_unit(slot.state, item), *const window = first_unit(args.window, item);
+  const Unit* const chunk = first_unit(args.chunk, item) - slot.kept * pitch;
+
+  const int stride = chains.groups.value() * kChains;
+#pragma unroll 1
+  for (int first = item.group * kChains; first < chains.spacing; first += stride) {
+    const auto for_each_step = [&](auto f) {
+#pragma unroll
+      for (int i = 0; i < kChains * kLength; ++i) {
+        const int chain = first + i % kChains;
+        const unsigned step = chain + unsigned(i / kChains) * chains.spacing;
+        if (chain < chains.spacing && step < slot.window()) f(i, int(step));
+      }
+    };
+    Unit units[kChains * kLength];
+    for_each_step(
+        [&](int i, int step) { units[i] = (step < slot.kept ? state : chunk)[step * pitch]; });
+    const auto activate = mover.ready();
+    for_each_step([&](int i, int step) {
+      const bool is_new = step >= slot.kept, is_inside = bounds.has(step);
+      const Unit unit = !is_inside ? Unit{} : is_new ? activate(units[i]) : units[i];
+      if (!(args.is_in_place && is_new && is_inside)) window[step * pitch] = unit;
+      if (chains.saves && unsigned(step - slot.advance) < slot.kept)
+        state[(step - slot.advance) * pitch] = unit;
+    });
     if (args.is_in_place && bounds.begin <= slot.kept && bounds.end >= slot.window()) return;
   }
 }
 
-template <class T, int kCount>
-__global__ void __launch_bounds__(kThreads) save_history_kernel(JoinArgs args) {
-  const Slot& slot = args.slot;
-  const auto [row, column, step] = Item<kCount>(args, slot.kept);
-  if (row >= slot.rows) return;
-  Vector<T, kCount>::load(args.window.at<T>(row, slot.advance + step, column))
-      .store(slot.state.at<T>(row, step, column));
+// Each kept step is a group.
+template <class Mover>
+__global__ void __launch_bounds__(kThreads)
+    save_history_kernel(const __grid_constant__ JoinArgs args, const Chains chains) {
+  const Item<Mover> item(chains);
+  if (item.row >= args.slot.rows) return;
+  const int64_t pitch = chains.units.value();
+  first_unit(args.slot.state, item)[item.group * pitch] =
+      first_unit(args.window, item)[(args.slot.advance + item.group) * pitch];
 }
 
-template <class T, int kCount, class Activate>
+template <class Mover>
 void launch_chains(Executor stream, const JoinArgs& args) {
   const Slot& slot = args.slot;
   const bool saves = slot.window() <= kLongestChain * int64_t{slot.advance};
   const int spacing = saves ? slot.advance : slot.window();
-  const int needed = args.is_in_place ? std::max(slot.kept, kClearingChains) : spacing;
-  const Chains chains{spacing, std::min(spacing, needed), saves};
-  const auto grid = [&](int groups) {
-    return Grid{ceil_div(slot.rows * groups * (args.width / kCount), kThreads), kThreads};
+  const int count =
+      std::min(spacing, args.is_in_place ? std::max(slot.kept, kClearingChains) : spacing);
+  const int64_t units = args.width / Mover::kCount;
+  const auto run = [&](auto kernel, int groups) {
+    const Chains chains{Divisor<uint64_t>(units), Divisor<uint64_t>(groups), spacing, saves};
+    launch(kernel, {ceil_div(slot.rows * groups * units, kThreads), kThreads}, stream, args,
+           chains);
   };
-  launch(join_history_kernel<T, kCount, Activate>, grid(ceil_div(chains.launched, kChains)), stream,
-         args, chains);
-  if (!saves) launch(save_history_kernel<T, kCount>, grid(slot.kept), stream, args);
+  if (slot.window() > 2 * spacing) {
+    run(join_history_kernel<Mover, 1, kLongestChain>, count);
+  } else if (slot.rows * count * units < kManyUnits) {
+    run(join_history_kernel<Mover, 1, 2>, count);
+  } else {
+    run(join_history_kernel<Mover, 4, 2>, ceil_div(count, 4));
+  }
+  if (!saves && slot.kept) run(save_history_kernel<Mover>, slot.kept);
 }
 
 }  // namespace
@@ -124,18 +174,15 @@ void join_history(Executor stream, const JoinArgs& args) {
   const int bytes = size_of(args.dtype);
   const Matrix& state = args.slot.state;
   const bool is_aligned = widest_unit(args.width * bytes, state.batch_stride * bytes, state.data,
-                                      args.chunk.data, args.window.data) == 16;
-  const auto run = [&]<class T, bool kHasSnake>() {
-    const auto with = [&]<int kCount>() {
-      using Activate = std::conditional_t<kHasSnake, Snakes<T, kCount>, Unchanged>;
-      launch_chains<T, kCount, Activate>(stream, args);
-    };
-    is_aligned ? with.template operator()<16 / sizeof(T)>() : with.template operator()<1>();
+                                      args.chunk.data) == 16;
+  const auto run = [&]<template <class, class> class Mover, class Element>() {
+    is_aligned ? launch_chains<Mover<Element, uint4>>(stream, args)
+               : launch_chains<Mover<Element, Element>>(stream, args);
   };
   if (args.snake.alpha) {
-    dispatch_float(args.dtype, [&]<class T>() { run.template operator()<T, true>(); });
+    dispatch_float(args.dtype, [&]<class T>() { run.template operator()<ThroughSnake, T>(); });
   } else {
-    dispatch_bits(bytes, [&]<class T>() { run.template operator()<T, false>(); });
+    dispatch_bits(bytes, [&]<class Bits>() { run.template operator()<Unchanged, Bits>(); });
   }
 }
 

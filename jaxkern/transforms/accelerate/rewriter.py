@@ -11,17 +11,17 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from jaxkern._core.arguments import is_concrete
 from jaxkern.transforms.accelerate import anti_alias, convolution, joint, product
+from jaxkern.transforms.accelerate.parameters import join_snake_parameters
 from jaxkern.transforms.accelerate.report import Reporter
 from jaxkern.transforms.graph import Graph, Node, Value, bind, rewrite
 
-# Each rule sees every live node in turn, and then the next rule does.
 CONVOLUTION_RULES: list[Callable[[Node], None]] = [
     convolution.recognise,
     anti_alias.recognise,
     convolution.fuse_prologue,
     convolution.fuse_epilogue,
 ]
-RULES = [*CONVOLUTION_RULES, product.fuse_gate, product.fuse_epilogue, joint.fuse_residual_unit]
+RULES = [*CONVOLUTION_RULES, product.fuse_gate, product.fuse_epilogue]
 
 # JAX passes the constants of these bodies as operands, one for each of the body's arguments.
 TAKE_CONSTANTS = ("remat2", "checkpoint", "shard_map")
@@ -49,10 +49,12 @@ class Rewriter:
 
     def _rewritten(self, graph: Graph) -> Graph | None:
         """None if no rule applies."""
-        for rule in RULES:
-            for node in graph:
-                rule(node)
-        if not self._reporter:  # it would change no row, but only their order
+        # A report leaves out the two passes that would change no row, but only their order.
+        graph.apply(*RULES)
+        if not self._reporter:
+            join_snake_parameters(graph)
+        graph.apply(joint.fuse_residual_unit)
+        if not self._reporter:
             joint.join_branches(graph)
         for node in graph:
             if self._reporter:

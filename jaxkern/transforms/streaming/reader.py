@@ -163,9 +163,7 @@ def _stack(parts: Sequence[Any], aval: Any) -> Any:
 
 def _with_fused_layers(jaxpr: Any) -> Graph:
     graph = read_with_slices(jaxpr)
-    for rule in CONVOLUTION_RULES:
-        for node in graph:
-            rule(node)
+    graph.apply(*CONVOLUTION_RULES)
     return graph
 
 

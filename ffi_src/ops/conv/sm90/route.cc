@@ -35,11 +35,33 @@ ConvArgs without_idle_taps(ConvArgs args) {
   return args;
 }
 
+// A layer of one tap joins no steps. So its clips, if they lie end to end, fill tiles as one does.
+ConvArgs as_one_clip(ConvArgs args) {
+  const Window& w = args.window;
+  Epilogue& out = args.out;
+  const int64_t steps = args.batch * args.y_steps;
+  auto& [first, second, third] = out.residuals;
+  const std::array signals{&args.x, &args.slope.primal, &out.y, &out.z[0], &first, &second, &third};
+  const auto is_dense = [&](const Matrix* signal) {
+    return !signal->data || signal->batch_stride == args.y_steps * signal->pitch;
+  };
+  const bool is_pointwise =
+      w.taps * w.stride * w.upsampling == 1 && !w.before && args.x_steps == args.y_steps;
+  if (!is_pointwise || args.in.lengths || out.lengths || steps >= 1 << 30 ||
+      !std::ranges::all_of(signals, is_dense)) {
+    return args;
+  }
+  args.batch = out.batch = 1, args.x_steps = args.y_steps = out.m = steps;
+  for (Matrix* signal : signals) signal->batch_stride = 0;
+  return args;
+}
+
 }  // namespace
 
 std::vector<Launch> plan_launches(std::span<const ConvArgs> given, int multiprocessors) {
   std::vector<ConvArgs> layers(given.size());
-  std::ranges::transform(given, layers.begin(), without_idle_taps);
+  std::ranges::transform(given, layers.begin(),
+                         [](const ConvArgs& args) { return as_one_clip(without_idle_taps(args)); });
   std::vector<Launch> launches;
   double total = 0;
   for (const ConvArgs& args : layers) {

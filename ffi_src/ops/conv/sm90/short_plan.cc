@@ -18,6 +18,8 @@ namespace cost {
 constexpr double kBlockStart = 500, kLaterWave = 4000, kSplit = 300, kStage = 100;
 // TMA takes this much longer to fill a line with zeros than to load one, if all the GPU does so.
 constexpr double kPaddingLine = 5;
+// Beyond what a Snake costs with long clips, whose rings have more than two stages of the signal.
+constexpr double kSnakeLine = 5;
 constexpr double kStoredSum = 0.18, kRemoteSum = 0.2;
 }  // namespace cost
 
@@ -45,7 +47,8 @@ double estimate_loop(const ConvArgs& args, TileShape tile, const ShortLayout& la
       (signal_lines + taps * tile.columns) * slices * kSliceBytes * kLoadedByteCycles;
   const double each_line = activating_cycles(args.in, count_activators(tile));
   return with_activators(std::max(multiplying, loading), signal_lines, each_line) +
-         stages * cost::kStage + layout.loaded_lines() * each_line;
+         bool(args.in.snake.alpha) * signal_lines * cost::kSnakeLine + stages * cost::kStage +
+         layout.loaded_lines() * each_line;
 }
 
 int64_t count_taps(const ConvArgs& args, const ShortLayout& layout) {
