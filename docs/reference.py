@@ -15,8 +15,9 @@ INTRODUCTION = """\
 # Reference
 
 The names on this page are public, and so are the commands `jaxkern`, `jaxkern bench`,
-`jaxkern vocode`, and `python -m jaxkern.bench.NAME` for `markdown`, `serving` and `vocoder`. They
-keep working in later releases. Anything else, such as the modules under `jaxkern.ops`, may move.
+`jaxkern vocode`, and `python -m jaxkern.bench.NAME` for `markdown`, `serving`, `streaming` and
+`vocoder`. They keep working in later releases. Anything else, such as the modules under
+`jaxkern.ops`, may move.
 
 `jaxkern.__version__` is the release's number.
 [Your own kernels](extending.md) lists what is public in C++ and CMake.

@@ -39,7 +39,10 @@ def assert_streams(
     stream = stream_of(f, params, shape, dtype)
     period, whole = stream.period, jit_reference(lambda params, x: f(params, x[None])[0])
     wait = -(-stream.delay // (stream.rate * period)) * period
-    lengths = lengths or [int(rng.integers(1, wait + 2)), 2 * wait + int(rng.integers(9 * period))+1]
+    lengths = lengths or [
+        int(rng.integers(1, wait + 2)),
+        2 * wait + int(rng.integers(9 * period)) + 1,
+    ]
     sizes = [period * n for n in sizes or [1, int(rng.integers(2, 7))]]
     is_float = jnp.issubdtype(jnp.dtype(dtype), jnp.inexact)
 
@@ -76,7 +79,9 @@ def assert_streams(
         next(each)
     while rows:
         frames = sizes[rng.integers(len(sizes))]
-        entries = [rows[n].send(frames) if n in rows else (poison(frames), False, frames) for n in range(3)]
+        entries = [
+            rows[n].send(frames) if n in rows else (poison(frames), False, frames) for n in range(3)
+        ]
         state, y = step(params, state, *map(np.stack, zip(*entries, strict=True)))
         assert y.shape[1] == frames * stream.rate
         for n, each in list(rows.items()):
@@ -139,7 +144,8 @@ def _layers(params, x):
     kernel = jnp.tile(params[0], (1, 17, 17)) / 64
     options = {"padding": "CAUSAL", "input_activation": jaxkern.Snake(alpha)}
     x = jaxkern.conv1d(x, kernel, **options)
-    x = jaxkern.conv1d(x, kernel, residual=x, **options)
+    for _ in range(2):  # enough layers for their Snakes' parameters to be joined
+        x = jaxkern.conv1d(x, kernel, residual=x, **options)
     return jaxkern.conv1d(x, jnp.tile(kernel, 4), **options)[..., :8]
 
 

@@ -156,11 +156,13 @@ def call_target(
     types: Sequence[Any],
     /,
     *operands: Array,
-    updates: tuple[tuple[int, int], ...] = (),
+    updates: Any = (),
     channel_shards: int = 1,
     **attributes: Any,
 ) -> list[Array]:
     """`emit` for an op that rearranges its operands in JAX first. Only a lowering may call it.
+
+    `updates` are a `CustomCall`'s, in a tuple.
 
     Under `vmap`, the mapped axis becomes the call's shard axis. Only then may there be several
     `channel_shards`: the equal parts of every array's last axis, which XLA may split too.

@@ -54,7 +54,7 @@ def run_together(
 
 
 def _call_members(calls: Sequence[_Call]) -> list[Array]:
-    attributes = calls[0].attributes | {"members": len(calls)}
+    attributes: dict[str, Any] = calls[0].attributes | {"members": len(calls)}
     for member, call in enumerate(calls[1:], 1):
         first = sum(len(each.operands) for each in calls[:member])
         for name, value in call.attributes.items():

@@ -18,12 +18,17 @@ def before_reshapes(value: Any) -> Any:
 
 
 def _moves_only_ones(value: Any) -> bool:
-    """Whether it is a transpose that leaves every element where it is."""
-    if not (is_result_of(value, "transpose") and value.type.has_static_shape):
+    """Whether it is a transpose or a broadcast that leaves every element where it is."""
+    if is_result_of(value, "transpose"):
+        axes, sizes = value.owner.attributes["permutation"], value.type.shape
+    elif is_result_of(value, "broadcast_in_dim"):
+        axes = value.owner.attributes["broadcast_dimensions"]
+        sizes = value.owner.operands[0].type.shape
+    else:
         return False
-    pairs = zip(value.owner.attributes["permutation"], value.type.shape, strict=True)
-    order = [axis for axis, size in pairs if size != 1]
-    return order == sorted(order)
+    order = [axis for axis, size in zip(axes, sizes, strict=True) if size != 1]
+    is_same_size = value.type.has_static_shape and math.prod(sizes) == math.prod(value.type.shape)
+    return is_same_size and order == sorted(order)
 
 
 def before_repeating(value: Any) -> tuple[Any, tuple[int, ...]] | None:

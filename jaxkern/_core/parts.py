@@ -26,18 +26,22 @@ class PartOf(NamedTuple):
 
 
 def before_slicing(value: Any, itemsize: int) -> tuple[Any, tuple[int, int, int]] | None:
-    """If `[clips, lines, columns]` is a part of each clip of a buffer: that buffer, and the part."""
+    """If `[clips, lines, columns]` is a part of each clip of a buffer: the buffer, and the part.
+
+    A vector counts as one line of one clip.
+    """
     if not is_result_of(sliced := before_reshapes(value), "slice"):
         return None
-    op, (clips, lines, columns) = sliced.owner, value.type.shape
+    op, (clips, lines, columns) = sliced.owner, [1, 1, *value.type.shape][-3:]
     shape = op.operands[0].type.shape
     cut = [axis for axis, size in enumerate(shape) if size != sliced.type.shape[axis]]
     if len(cut) != 1 or set(op.attributes["strides"]) != {1} or 0 in value.type.shape:
         return None
     (axis,), width = cut, math.prod(shape[cut[0] + 1 :])
-    if math.prod(shape[:axis]) != clips or width * itemsize % ALIGNMENT_BYTES:
-        return None
     offset = op.attributes["start_indices"][axis] * width
+    starts = math.gcd(offset, shape[axis] * width * (clips > 1))
+    if math.prod(shape[:axis]) != clips or starts * itemsize % ALIGNMENT_BYTES:
+        return None
     return reshape(op.operands[0], [clips, shape[axis], width]), (offset, lines, columns)
 
 

@@ -1,6 +1,6 @@
-"""`python -m jaxkern.bench.streaming`: the kernel time of a stream's step, with its state donated."""
+"""`python -m jaxkern.bench.streaming`: the kernel time of a stream's step."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -33,7 +33,9 @@ def _decoder(params: Any, x: Array) -> Array:
 
 def _mamba(params: Any, x: Array) -> Array:
     kernel, bias = params
-    return jaxkern.conv1d(x, kernel, bias=bias, activation="silu", padding="CAUSAL", groups=len(bias))
+    return jaxkern.conv1d(
+        x, kernel, bias=bias, activation="silu", padding="CAUSAL", groups=len(bias)
+    )
 
 
 def _attention(window: int, _: Any, x: Array) -> Array:
@@ -53,12 +55,15 @@ def networks(channels: int = 1536) -> Iterator[Network]:
 
 
 class _Stepper:
-    """A compiled step that keeps its own state. The timer takes it for a jitted function."""
+    """A compiled step that donates its own state. The timer takes it for a jitted function."""
 
     def __init__(self, network: Network, rows: int, frames: int) -> None:
         self._params = [each.sample(seed) for seed, each in enumerate(network.params)]
         stream = jaxkern.streaming(network.f, self._params, Input(network.frame, DTYPE).struct)
-        self._x, self.state = Input((rows, frames, *network.frame), DTYPE).sample(0), stream.init(rows)
+        self._x, self.state = (
+            Input((rows, frames, *network.frame), DTYPE).sample(0),
+            stream.init(rows),
+        )
         jitted = jax.jit(stream.step, donate_argnums=1)
         self.trace, self.lower = jitted.trace, jitted.lower
         self._step = self.lower(self._params, self.state, self._x).compile()
@@ -87,7 +92,7 @@ def profile(step: _Stepper) -> list[tuple[str, float]]:
 
 
 def describe(step: _Stepper, kernels: Sequence[tuple[str, float]]) -> str:
-    times: dict[str, float] = Counter()
+    times: dict[str, float] = defaultdict(float)
     for name, microseconds in kernels:
         kind = "history" if "_history" in name else "layers" if "jaxkern" in name else "XLA"
         times[kind] += microseconds

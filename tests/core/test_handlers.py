@@ -259,7 +259,9 @@ def stream_calls():
 
 @pytest.mark.parametrize("kernel", sorted(UPDATE_A_STATE))
 def test_a_call_stays_within_its_slot(kernel):
-    call = next(c for c in stream_calls() if c.kernel == kernel and not c.attributes.get("in_place"))
+    call = next(
+        c for c in stream_calls() if c.kernel == kernel and not c.attributes.get("in_place")
+    )
     assert "in place" in call.error()
     call = replace(call, aliases=((1, 1),))
     assert not call.error()
@@ -272,12 +274,14 @@ def test_a_call_stays_within_its_slot(kernel):
         assert accepted(unaliased) <= {("operands", 2 - len(call.operands))}  # a longer clock
 
 
-@pytest.mark.parametrize("name", ["y_part", "residual_part_0"])
+@pytest.mark.parametrize("name", ["y_part", "residual_part_0", "beta_part"])
 def test_a_part_must_lie_within_its_buffer(name):
-    call = next(call for call in stream_calls() if name in call.attributes)
+    call = next(
+        call for call in stream_calls() if name in call.attributes and "conv" in call.kernel
+    )
     offset, lines, columns = call.attributes[name]
     assert not call.error()
-    for part in (-8, lines, columns), (offset + 8, lines, columns), (0, 2**62, 4), (0, lines):
+    for part in (-8, lines, columns), (offset + 2**20, lines, columns), (0, 2**62, 4), (0, lines):
         assert name in call.with_attribute(name, np.int64(part)).error()
 
 

@@ -284,3 +284,21 @@ def test_bigvgan_s_blocks_share_launches():
     assert calls["move_taps", 1] == 2  # for the wide layers, and for the narrow ones
     for kernel in "conv1d", "anti_alias_snake", "anti_alias_snake_conv1d":
         assert calls[kernel, 3] == 15  # a block's last layer takes the other blocks' results
+
+
+@pytest.mark.halved
+@pytest.mark.parametrize("channels", [5, 136])
+def test_the_snakes_parameters_are_computed_together(every_kernel, rng, channels):
+    """The last one's depend on a layer, so they stay apart."""
+
+    def f(x, kernel, alphas):
+        for alpha in alphas:
+            x = conv(snake(x, jnp.exp(alpha)), kernel)
+        return conv(snake(x, 1 + abs(x[0, 0])), kernel)
+
+    kernel = normal(rng, (3, channels, channels), scale=0.3 * channels**-0.5)
+    arguments = normal(rng, (2, 9, channels)), kernel, list(normal(rng, (4, channels), scale=0.2))
+    assert_same_meaning(f, *arguments)
+    text = jax.jit(accelerate(f)).lower(*arguments).as_text()
+    assert f"-> tensor<{8 * channels}xf32>" in text
+    assert text.count("alpha_part") == (4 if FUSES and channels == 136 else 0)

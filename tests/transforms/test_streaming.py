@@ -138,7 +138,9 @@ def test_under_scan_vmap_and_grad(rng, streamed, kernels):
         def loss(params, x):
             return jnp.sin(y := f(params, x)).sum(), y
 
-        return jax.jit(jax.vmap(lambda x: (f(PARAMS, x), jax.grad(loss, (0, 1), has_aux=True)(PARAMS, x))))
+        return jax.jit(
+            jax.vmap(lambda x: (f(PARAMS, x), jax.grad(loss, (0, 1), has_aux=True)(PARAMS, x)))
+        )
 
     x = normal(rng, (2, 3, 12, 8))
     with kernels():
@@ -158,7 +160,9 @@ def test_an_export_takes_any_rows(rng, streamed, kernels):
         exporter = export.export(jax.jit(streamed.step), disabled_checks=jaxkern.export_checks())
         step = export.deserialize(exporter(PARAMS, *types).serialize()).call
         actual = drain(streamed, PARAMS, x, 3, step)
-    assert_close(actual, jax.jit(partial(whole, streamed))(PARAMS, x)[:, streamed.delay :], TOLERANCE)
+    assert_close(
+        actual, jax.jit(partial(whole, streamed))(PARAMS, x)[:, streamed.delay :], TOLERANCE
+    )
 
 
 @pytest.mark.default_flags
@@ -176,7 +180,9 @@ def test_rows_on_a_mesh(rng, streamed, kind):
         actual = compiled(*arguments)
     assert_close(actual, expected, TOLERANCE)
     assert actual.sharding.spec[0] == "rows"
-    assert not any(name in compiled.as_text() for name in ("all-gather", "all-reduce", "all-to-all"))
+    assert not any(
+        name in compiled.as_text() for name in ("all-gather", "all-reduce", "all-to-all")
+    )
     assert count_calls(compiled)["conv1d"] == 3
     assert count_calls(compiled)["join_history"] == (0 if kind == "auto" else 3)
 
@@ -193,7 +199,10 @@ def test_a_donated_state_is_updated_in_place():
     addresses = state["history_float32"].unsafe_buffer_pointer(), state["history_float32"].nbytes
     compiled = jax.jit(found.step, donate_argnums=1).lower(PARAMS["first"], state, x).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < addresses[1]
-    assert compiled(PARAMS["first"], state, x)[0]["history_float32"].unsafe_buffer_pointer() == addresses[0]
+    assert (
+        compiled(PARAMS["first"], state, x)[0]["history_float32"].unsafe_buffer_pointer()
+        == addresses[0]
+    )
 
 
 def test_the_clock_stays_small_however_long_a_stream_runs(streamed):
@@ -235,7 +244,9 @@ def test_a_custom_derivative_is_never_replaced_by_another():
     rounded.defjvps(lambda dx, *_: dx)
     found, x = stream_of(lambda _, x: rounded(x)), jnp.full((1, 2, 4), 1.25)
     assert (found.step(None, found.init(1), x)[1] == 1).all()
-    with pytest.raises(NotImplementedError, match=r"test_streaming.py:\d+: a stream cannot be diff"):
+    with pytest.raises(
+        NotImplementedError, match=r"test_streaming.py:\d+: a stream cannot be diff"
+    ):
         jax.grad(lambda x: found.step(None, found.init(1), x)[1].sum())(x)
 
 
@@ -260,7 +271,9 @@ def test_a_model_of_another_library(rng, library):
     elif library == "nnx":
         nnx = pytest.importorskip("flax.nnx")
         layer = partial(nnx.Conv, C, C, rngs=nnx.Rngs(0))
-        params = nnx.Sequential(layer(3, padding="REFLECT"), nnx.gelu, layer(4, 2, padding="CAUSAL"))
+        params = nnx.Sequential(
+            layer(3, padding="REFLECT"), nnx.gelu, layer(4, 2, padding="CAUSAL")
+        )
         f = nnx.Sequential.__call__
     else:
         nn = pytest.importorskip("equinox").nn

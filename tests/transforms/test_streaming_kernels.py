@@ -104,7 +104,10 @@ def test_branches_stay_joined(rng, anti_alias, channels):
         x = conv1d(x, params[0], padding="CAUSAL")
         return sum(branches(conv1d, x, params[:2], Snake(params[2], anti_alias=anti_alias)))
 
-    params = *(kernel(rng, n, channels, channels) / 2 for n in (3, 5)), 1 + rng.random(channels, "f")
+    params = (
+        *(kernel(rng, n, channels, channels) / 2 for n in (3, 5)),
+        1 + rng.random(channels, "f"),
+    )
     stream = assert_streams(rng, f, params, (channels,), sizes=[7], lengths=[2, 40])
     step = compiled_step(stream, params, normal(rng, (2, 7, channels)))
     if FUSES and anti_alias and channels <= 96:

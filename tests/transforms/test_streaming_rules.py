@@ -36,7 +36,9 @@ def channels_first(x):
 def in_two_dimensions(x):
     numbers = ("NHWC", "HWIO", "NHWC")
     kernel = W4.reshape(4, 2, 1, 8)
-    y = lax.conv_general_dilated(x[..., None], kernel, [2, 1], [(1, 2), (1, 0)], None, None, numbers)
+    y = lax.conv_general_dilated(
+        x[..., None], kernel, [2, 1], [(1, 2), (1, 0)], None, None, numbers
+    )
     return y.reshape(1, -1, 32)
 
 
@@ -48,7 +50,9 @@ def plain_anti_aliased_snake(x):
 
 def lstm(x):
     def cell(carry, x):
-        i, f, g, o = jnp.split(jnp.concatenate([x, carry[0]], -1) @ W4.reshape(8, 8).repeat(2, 1), 4, -1)
+        i, f, g, o = jnp.split(
+            jnp.concatenate([x, carry[0]], -1) @ W4.reshape(8, 8).repeat(2, 1), 4, -1
+        )
         c = jax.nn.sigmoid(f) * carry[1] + jax.nn.sigmoid(i) * jnp.tanh(g)
         return (h := jax.nn.sigmoid(o) * jnp.tanh(c), c), h
 
@@ -87,7 +91,51 @@ def spectral_gate(x):
     return jaxkern.istft(z * jax.nn.sigmoid(abs(z)), 16, 4, window=HAMMING)
 
 
-# Each with its rate, delay and period, worked out by hand.
+def after_anti_aliased_snake(x):
+    return conv1d(x, W4, input_activation=Snake(ALPHA, anti_alias=True), stride=2)
+
+
+def reflected_causally(x):
+    return conv(pad(lstm(conv(pad(x, 6, 0, "reflect"), W7, "VALID")), 2, 0, "reflect"), W3, "VALID")
+
+
+def padded_to_a_multiple(x):
+    return conv(pad(x, 2, -x.shape[1] % 2, "edge"), W4, "VALID", stride=2)
+
+
+def whole_threes_folded(x):
+    return x[:, : x.shape[1] // 3 * 3].reshape(1, -1, 6)
+
+
+def max_pool(x):
+    return lax.reduce_window(x, -np.inf, lax.max, (1, 3, 1), (1, 2, 1), [(0, 0), (1, 1), (0, 0)])
+
+
+def norms_and_products(x):
+    return jax.nn.softmax(jaxkern.matmul(jax.nn.standardize(conv(x, W3)), W1[0]))
+
+
+def our_other_ops(x):
+    return jaxkern.stack([jaxkern.swiglu(x), jaxkern.snake(x, ALPHA)[..., :2]], 2)
+
+
+def channels_moved(x):
+    return jnp.sort(jnp.roll(x, 1, -1).at[..., 0].set(1)).cumsum(-1)
+
+
+def from_positions_alone(x):
+    return x + conv(jnp.ones_like(x) * jnp.arange(x.shape[1])[:, None], W3)
+
+
+def spectrogram(x):
+    return jaxkern.spectrogram(x[..., 0], 20, 5, padding=0, epsilon=0.1)
+
+
+def resampled_snake(x):
+    return jaxkern.anti_alias_snake(x.mT, ALPHA, channel_axis=-2, up_ratio=3).mT
+
+
+# Each with its rate, delay and period.
 HALF = Fraction(1, 2)
 NETWORKS = {
     "nothing": (lambda x: x, 1, 0, 1),
@@ -113,13 +161,8 @@ NETWORKS = {
     "2-D": (in_two_dimensions, HALF, 1, 2),
     "along the channels": (lambda x: conv1d(x[..., None], W3[:, :1]).sum(-1), 1, 0, 1),
     "anti-aliased": (lambda x: jaxkern.anti_alias_snake(conv(x, W3), ALPHA), 1, 6, 1),
-    "anti-aliased, 3 to 2": (
-        lambda x: jaxkern.anti_alias_snake(x.mT, ALPHA, channel_axis=-2, up_ratio=3).mT,
-        3 * HALF, 6, 2,
-    ),
-    "anti-aliased, before": (
-        lambda x: conv1d(x, W4, input_activation=Snake(ALPHA, anti_alias=True), stride=2), HALF, 3, 2,
-    ),
+    "anti-aliased, 3 to 2": (resampled_snake, 3 * HALF, 6, 2),
+    "anti-aliased, before": (after_anti_aliased_snake, HALF, 3, 2),
     "anti-aliased, plain": (plain_anti_aliased_snake, 1, 5, 1),
     "constant": (lambda x: conv(jnp.exp(pad(x, 6, 2, constant_values=0.5)), W7, "VALID"), 1, 0, 1),
     "padded once": (lambda x: conv(jnp.cos(conv(pad(x, 8, 0), W7, "VALID")), W3, "VALID"), 1, 0, 1),
@@ -127,14 +170,9 @@ NETWORKS = {
     "edge": (lambda x: conv(pad(x, 6, 3, "edge"), W7, "VALID"), 1, 0, 1),
     "edge, delayed": (lambda x: pad(conv(x, W7), 2, 2, "edge"), 1, 3, 1),
     "reflect": (lambda x: conv(pad(x, 3, 3, "reflect"), W7, "VALID"), 1, 3, 1),
-    "reflect, causal": (
-        lambda x: conv(pad(lstm(conv(pad(x, 6, 0, "reflect"), W7, "VALID")), 2, 0, "reflect"), W3, "VALID"),
-        1, 6, 1,
-    ),
+    "reflect, causal": (reflected_causally, 1, 6, 1),
     "symmetric": (lambda x: pad(x, 2, 5, "symmetric"), 1, 1, 1),
-    "to a multiple": (
-        lambda x: conv(pad(x, 2, -x.shape[1] % 2, "edge"), W4, "VALID", stride=2), HALF, 0, 2,
-    ),
+    "to a multiple": (padded_to_a_multiple, HALF, 0, 2),
     "token shift": (lambda x: x * jnp.concatenate([TABLE[None, :1], x[:, :-1]], 1), 1, 0, 1),
     "reflected by hand": (lambda x: jnp.concatenate([x[:, 1:0:-1], x, x[:, -1:]], 1), 1, 1, 1),
     "suffix": (lambda x: jnp.concatenate([x, TABLE[None, :3]], 1), 1, 0, 1),
@@ -144,21 +182,14 @@ NETWORKS = {
     "repeat": (lambda x: conv(jnp.repeat(x, 3, 1), W3), 3, 1, 1),
     "unfold": (lambda x: conv(x, W3).reshape(1, -1, 2), 2, 2, 1),
     "fold": (lambda x: conv(pad(x, 0, -x.shape[1] % 2), W3).reshape(1, -1, 8), HALF, 1, 2),
-    "fold the whole": (lambda x: x[:, : x.shape[1] // 3 * 3].reshape(1, -1, 6), Fraction(2, 3), 0, 3),
-    "pooling": (
-        lambda x: lax.reduce_window(x, -np.inf, lax.max, (1, 3, 1), (1, 2, 1), [(0, 0), (1, 1), (0, 0)]),
-        HALF, 0, 2,
-    ),
-    "norms and products": (
-        lambda x: jax.nn.softmax(jaxkern.matmul(jax.nn.standardize(conv(x, W3)), W1[0])), 1, 1, 1,
-    ),
-    "our other ops": (
-        lambda x: jaxkern.stack([jaxkern.swiglu(x), jaxkern.snake(x, ALPHA)[..., :2]], 2), 1, 0, 1,
-    ),
+    "fold the whole": (whole_threes_folded, Fraction(2, 3), 0, 3),
+    "pooling": (max_pool, HALF, 0, 2),
+    "norms and products": (norms_and_products, 1, 1, 1),
+    "our other ops": (our_other_ops, 1, 0, 1),
     "quantiser": (lambda x: jnp.asarray(TABLE)[(x @ TABLE.T).argmax(-1)], 1, 0, 1),
-    "channels moved": (lambda x: jnp.sort(jnp.roll(x, 1, -1).at[..., 0].set(1)).cumsum(-1), 1, 0, 1),
+    "channels moved": (channels_moved, 1, 0, 1),
     "rotary": (lambda x: rotary(conv(rotary(x), W3)), 1, 1, 1),
-    "positions alone": (lambda x: x + conv(jnp.ones_like(x) * jnp.arange(x.shape[1])[:, None], W3), 1, 1, 1),
+    "positions alone": (from_positions_alone, 1, 1, 1),
     "lstm": (lambda x: conv(lstm(conv(x, W3)), W3), 1, 2, 1),
     "lstm after padding": (lambda x: lstm(pad(x, 2, 0))[:, 2:], 1, 0, 1),
     "cumulative": (lambda x: jnp.cumsum(conv(x, W3), 1) + lax.cummax(x, 1), 1, 1, 1),
@@ -166,11 +197,9 @@ NETWORKS = {
     "attention after padding": (lambda x: attention(pad(x, 3, 0), 2)[:, 3:], 1, 1, 1),
     "scanned layers": (scanned_layers, 1, 2, 1),
     "stft": (lambda x: jaxkern.stft(x[..., 0], 16, 4, window=HAMMING), Fraction(1, 4), 2, 4),
-    "spectrogram": (
-        lambda x: jaxkern.spectrogram(x[..., 0], 20, 5, padding=0, epsilon=0.1), Fraction(1, 5), 3, 5,
-    ),
+    "spectrogram": (spectrogram, Fraction(1, 5), 3, 5),
     "istft": (spectral_gate, 1, 12, 4),
-}  # fmt: skip
+}
 SHORTEST = {"stft": 9, "spectrogram": 20, "istft": 9}  # as the op requires
 
 
@@ -232,3 +261,15 @@ def test_what_mixes_steps_is_refused_with_its_line(why):
     line = inspect.getsourcelines(f)[1]
     with pytest.raises(ValueError, match=f"test_streaming_rules.py:{line}: cannot stream.*{why}"):
         stream_of(lambda _, x: f(x))
+
+
+@pytest.mark.parametrize("scale", [1 / 3, 0.7, 0.5])
+def test_a_16_bit_layers_scale_is_not_rounded(scale):
+    def f(_, x):
+        return conv1d(x, jnp.ones((1, 1, 1), x.dtype), scale=scale)
+
+    x, found = (
+        jnp.arange(256, dtype="bfloat16")[None, :, None],
+        stream_of(f, None, (1,), "bfloat16"),
+    )
+    assert (found.step(None, found.init(1), x)[1] == f(None, x)).all()

@@ -110,11 +110,16 @@ inline Epilogue take_epilogue(Call& call, const Convolution& c, const Clips& y,
   return out;
 }
 
+// Either parameter may be a part of a buffer that has those of several layers.
 inline InputSnake take_snake(Call& call, int64_t channels) {
-  const auto parameter = [&](std::string_view name) {
-    return static_cast<float*>(call.operand(name).of(DType::kFloat32).shaped({channels}).data);
+  const auto parameter = [&](std::string_view name, std::string_view part) {
+    const Array buffer = call.operand(name).of(DType::kFloat32);
+    return static_cast<float*>(buffer.shape.size() == 1
+                                   ? buffer.shaped({channels}).data
+                                   : take_part(call, part, buffer).shaped({1, 1, channels}).data);
   };
-  return {parameter("alpha"), parameter("beta"), call.attribute<bool>("log_scale")};
+  return {parameter("alpha", "alpha_part"), parameter("beta", "beta_part"),
+          call.attribute<bool>("log_scale")};
 }
 
 // Operands: any Snake's alpha and beta, then x's lengths if `has_input_lengths`. Without those, a

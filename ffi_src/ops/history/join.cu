@@ -174,7 +174,7 @@ void join_history(Executor stream, const JoinArgs& args) {
   const int bytes = size_of(args.dtype);
   const Matrix& state = args.slot.state;
   const bool is_aligned = widest_unit(args.width * bytes, state.batch_stride * bytes, state.data,
-                                      args.chunk.data) == 16;
+                                      args.chunk.data, args.snake.alpha, args.snake.beta) == 16;
   const auto run = [&]<template <class, class> class Mover, class Element>() {
     is_aligned ? launch_chains<Mover<Element, uint4>>(stream, args)
                : launch_chains<Mover<Element, Element>>(stream, args);

@@ -1,5 +1,6 @@
 """The generator's arithmetic: mel frames in, a waveform out, channels last throughout."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,10 @@ from jaxkern import Snake, accelerate, conv1d, conv_transpose1d
 from jaxkern.models.bigvgan.config import Activation, Architecture, Block, Convolution
 from jaxkern.models.bigvgan.weights import kernel_of
 
+# A CUDA graph runs a stage's blocks side by side. Once the first signal has more elements than
+# this, that is faster than a shared launch.
+MAX_SHARED = 2**18
+
 
 def generate(
     model: Architecture,
@@ -17,9 +22,14 @@ def generate(
     mel: Array,
     lengths: Array | None,
     implementation: str | None,
+    *,
+    in_cuda_graph: bool = False,
 ) -> Array:
     """`Generator.__call__` for checked arguments, and `weights` from `arrange`."""
-    f = _generate if implementation == "xla" else _with_shared_launches
+    runs_side_by_side = (
+        in_cuda_graph and math.prod(mel.shape[:2]) * model.first.outputs > MAX_SHARED
+    )
+    f = _generate if implementation == "xla" or runs_side_by_side else _with_shared_launches
     return f(model, weights, mel, lengths, implementation)
 
 

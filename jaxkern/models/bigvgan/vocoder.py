@@ -208,8 +208,9 @@ class Vocoder:
     def _run(self, bundle: Bundle, mel: Array) -> Array:
         weights, lengths = self._transpose(bundle.weights()), jnp.isfinite(mel[..., 0]).sum(1)
         waves = generate(
-            self._model, weights, mel.astype(self._dtype), lengths, self._implementation
-        )
+            self._model, weights, mel.astype(self._dtype), lengths, self._implementation,
+            in_cuda_graph=self._on_gpu,
+        )  # fmt: skip
         return waves.astype(self._wide_dtype)
 
     def _transpose(self, weights: dict[str, Array]) -> dict[str, Array]:

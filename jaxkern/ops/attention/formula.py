@@ -13,8 +13,8 @@ MOST_BLOCKS = 4  # in a window
 
 
 def attend(q: Array, k: Array, v: Array, is_seen: Array, scale: float) -> Array:
-    """`[..., queries, heads, D]`, where `is_seen` is `[..., queries, keys]`. A query that sees no key
-    gives zeros."""
+    """`[..., queries, heads, D]`, where `is_seen` is `[..., queries, keys]`. A query that sees no
+    key gives zeros."""
     *leading, heads, depth = q.shape
     wide = arithmetic_dtype(q.dtype)
     grouped = q.reshape(*leading, k.shape[-2], heads // k.shape[-2], depth)
@@ -29,7 +29,7 @@ def attend(q: Array, k: Array, v: Array, is_seen: Array, scale: float) -> Array:
 
 
 def attend_in_blocks(q: Array, k: Array, v: Array, window: int, scale: float) -> Array:
-    """Each block of queries meets only its own keys, and those of the blocks that its window reaches.
+    """Each block of queries meets its own keys, and those of the blocks that its window reaches.
 
     With several blocks to a window, fewer scores are wasted, but each key is copied more often.
     """

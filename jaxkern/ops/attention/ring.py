@@ -15,7 +15,7 @@ from jaxkern.ops.attention.formula import attend
 from jaxkern.ops.history.slot import Slot, SlotPrimitive
 
 MAX_HEAD_BYTES = 512  # as in `RingAttentionArgs`
-# For each head of the keys. The kernel reads the ring again for every four, and has no tensor cores.
+# For each head of the keys. The kernel reads the ring again for every four, without tensor cores.
 MAX_QUERIES = 32
 BLOCK = 256  # steps of a long chunk that the formula takes at once, so that its memory stays linear
 

@@ -14,7 +14,7 @@ from jax.core import ShapedArray
 
 from jaxkern._core.broadcasting import with_size
 from jaxkern._core.dtypes import KERNEL_FLOATS, unless_kernel_float
-from jaxkern._core.parts import ALIGNMENT_BYTES, with_room_before
+from jaxkern._core.parts import ALIGNMENT_BYTES, PartOf, with_room_before
 from jaxkern._core.platforms import Hardware
 from jaxkern._core.primitive import Context, lower_function
 from jaxkern._core.unfused import unfused
@@ -49,7 +49,9 @@ def join_history(
         is_sole_reader: Whether nothing else reads x. A convolution that makes x then writes it
             straight into the window.
     """
-    parameters = [snake.alpha, snake.alpha if snake.beta is None else snake.beta] if snake else []
+    parameters: Any = (
+        [snake.alpha, snake.alpha if snake.beta is None else snake.beta] if snake else []
+    )
     parameters = [
         jnp.broadcast_to(as_parameter("alpha", p, x, -1), x.shape[-1:]) for p in parameters
     ]
@@ -104,11 +106,18 @@ def _join_formula(
 
 
 def _filter_formula(
-    x: Array, state: Array, clock: Array, *weights: Array, slot: Slot, activation: Any
+    x: Array,
+    state: Array,
+    clock: Array,
+    kernel: Array,
+    bias: Any = None,
+    *,
+    slot: Slot,
+    activation: Any,
 ) -> list[Array]:
     window, state = join_history(x, state, clock, slot=slot)
     y = convolve(
-        Operands(window, *weights), Window(slot.kept + 1), x.shape[-2], groups=x.shape[-1],
+        Operands(window, kernel, bias), Window(slot.kept + 1), x.shape[-2], groups=x.shape[-1],
         activation=activation, precision=None, implementation=None,
     )  # fmt: skip
     return [y, state]
@@ -137,7 +146,9 @@ class _Join(SlotPrimitive):
         self, x: Array, *rest: Array, slot: Slot, log_scale: Any, in_place: bool, **_: Any
     ) -> Sequence[Array]:
         window = jax.typeof(x) if in_place else self.result(jax.typeof(x), slot)
-        snake = {"has_snake": log_scale is not None, "log_scale": bool(log_scale)}
+        snake: dict[str, Any] = {"has_snake": log_scale is not None}
+        if log_scale is not None:
+            snake |= {"log_scale": log_scale, "alpha_part": PartOf(3), "beta_part": PartOf(4)}
         return self.call_in_slot(window, x, *rest, slot=slot, in_place=in_place, **snake)
 
 

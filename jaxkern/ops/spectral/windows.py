@@ -71,8 +71,8 @@ def _shortened(framing: Framing) -> Framing:
 
 
 def sum_of_squares(window: Any, hop: int, frames: Any, begin: Any, end: Any) -> Any:
-    """Over all that so many frames span, in rows of one hop: the sum of the squared windows of those
-    from `begin` to `end`."""
+    """Over all that so many frames span, in rows of one hop: the sum of the squared windows of
+    those from `begin` to `end`."""
     xp = window.__array_namespace__()
     pieces = xp.pad(window**2, (0, -len(window) % hop)).reshape(-1, hop)
     frame = xp.arange(frames + len(pieces) - 1)[:, None] - xp.arange(len(pieces))[None]
@@ -81,7 +81,7 @@ def sum_of_squares(window: Any, hop: int, frames: Any, begin: Any, end: Any) -> 
 
 
 def _envelope(window: Any, framing: Framing) -> tuple[Any, Any]:
-    """`sum_of_squares` for all the frames, and which of the samples that are returned it leaves out."""
+    """`sum_of_squares` of all the frames, and which of the returned samples it leaves out."""
     xp = window.__array_namespace__()
     sums = sum_of_squares(window, framing.hop, framing.frames, 0, framing.frames)
     envelope = sums.reshape(-1)[: framing.span]

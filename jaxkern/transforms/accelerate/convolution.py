@@ -72,7 +72,9 @@ class Convolution(FusedLayer):
             for shape in (self.x.shape(self.rank), self.kernel.shape(3))
         )
         length, precision = self.y.shape(self.rank)[TIME], resolve_precision(self.precision)
-        return self.rest._replace(x=x, kernel=kernel), Layer(self.window, length, precision, self.groups)
+        return self.rest._replace(x=x, kernel=kernel), Layer(
+            self.window, length, precision, self.groups
+        )
 
     def apply(self, read: Read, *, apart: bool, **epilogue: Any) -> Array:
         return self._pass_to(convolve, read, apart, epilogue)
@@ -319,7 +321,9 @@ def _is_faster_inside(prologue: Prologue, layer: Convolution) -> bool:
     if not isinstance(prologue, Named) or layer.is_depthwise:
         return True
     operands, sums = layer.types()
-    return dense.takes_input_activation(operands, replace(sums, input_activation=prologue.activation))
+    return dense.takes_input_activation(
+        operands, replace(sums, input_activation=prologue.activation)
+    )
 
 
 def _describe(kind: str, x: View, rank: int, kernel: View, window: Window, groups: int) -> str:

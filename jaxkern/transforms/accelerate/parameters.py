@@ -20,7 +20,6 @@ from jaxkern.transforms.accelerate.prologues import OurSnake, TheirSnake
 from jaxkern.transforms.graph import Graph, Node, Value, rewrite
 
 MIN_LAYERS = 4
-ALIGNMENT = 64  # floats. XLA hands a kernel a pointer into an array only on such a multiple.
 
 
 @dataclass(frozen=True)
@@ -38,14 +37,11 @@ class _Parameters:
         snakes = [layer.prologue.argument(read) for layer in self.layers]
         vectors = [each for snake in snakes for each in (snake.alpha, snake.beta)]
         sizes = [value.shape[0] for value in node.outputs]
-        padded = [
-            jnp.pad(jnp.broadcast_to(vector.astype(jnp.float32), n), (0, -n % ALIGNMENT))
-            for vector, n in zip(vectors, sizes, strict=True)
+        wide = [
+            jnp.broadcast_to(v.astype(jnp.float32), n) for v, n in zip(vectors, sizes, strict=True)
         ]
-        # The barrier keeps XLA from taking them apart again.
-        joined = lax.optimization_barrier(jnp.concatenate(padded))
-        parts = lax.split(joined, list(map(len, padded)))
-        return [part[:n] for part, n in zip(parts, sizes, strict=True)]
+        # The barrier keeps XLA from taking them apart again. A kernel reads its part in place.
+        return list(lax.split(lax.optimization_barrier(jnp.concatenate(wide)), sizes))
 
 
 def join_snake_parameters(graph: Graph) -> None:
@@ -78,7 +74,7 @@ def join_snake_parameters(graph: Graph) -> None:
 
 
 def _computed_inputs(layer: Any) -> list[Value]:
-    """Those of its Snake, if that needs a kernel of XLA's first and every device has all of them."""
+    """Those of its Snake, if XLA would compute anything from them and they are not sharded."""
     if not (isinstance(layer, Convolution) and isinstance(layer.prologue, OurSnake | TheirSnake)):
         return []
     inputs = layer.prologue.inputs

@@ -15,8 +15,9 @@ from jaxkern._core.arguments import as_array, as_count, as_lengths
 from jaxkern._core.dispatch import INLINE, integers, operand
 from jaxkern._core.sharding import mesh_of, spec_of
 from jaxkern.transforms.accelerate import accelerate
-from jaxkern.transforms.streaming.plan import Plan, State
+from jaxkern.transforms.streaming.plan import Plan
 from jaxkern.transforms.streaming.reader import Reader
+from jaxkern.transforms.streaming.run import State, run_chunk
 from jaxkern.transforms.streaming.signal import Signal, Timing
 from jaxkern.transforms.streaming.tracing import trace_network
 
@@ -25,8 +26,8 @@ def streaming(f: Callable[[Any, Array], Array], params: Any, frame: Any) -> "Str
     """`f` as a `Stream`, which takes its input a few frames at a time and gives the same result.
 
     Args:
-        f: `f(params, x)` maps `[B, T, ...]` to `[B, T', ...]`. If it mixes steps in a way that cannot
-            be streamed exactly, a ValueError names the line.
+        f: `f(params, x)` maps `[B, T, ...]` to `[B, T', ...]`. If it mixes steps in a way that
+            cannot be streamed exactly, a ValueError names the line.
         params: Any pytree. Only the types of its arrays matter here.
         frame: The `jax.ShapeDtypeStruct` of `x[0, 0]`.
 
@@ -143,7 +144,7 @@ class Stream:
                 "Call it again with these."
             )
         plan.check_frames(x.shape[1])
-        return accelerate(jax.vmap(plan.run))(*of_rows)
+        return accelerate(jax.vmap(partial(run_chunk, plan)))(*of_rows)
 
     def _plan(self, params: Any, frame: ShapedArray) -> Plan:
         jaxpr, timeline = trace_network(lambda x: self._f(params, x), frame)

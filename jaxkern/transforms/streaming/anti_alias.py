@@ -13,8 +13,8 @@ from jaxkern.ops.snake.primitives import anti_alias_snake_op
 from jaxkern.ops.snake.resampling import kaiser_sinc_filter
 from jaxkern.transforms.accelerate.views import TIME, View
 from jaxkern.transforms.graph import Node
-from jaxkern.transforms.streaming.plan import Chunk
 from jaxkern.transforms.streaming.pointwise import rowwise
+from jaxkern.transforms.streaming.run import Chunk
 from jaxkern.transforms.streaming.signal import Signal, Span, windowed
 from jaxkern.transforms.streaming.timeline import Unstreamable, time_axis
 
@@ -31,9 +31,9 @@ DEFAULT_WINDOW = filters_window(*[2, len(kaiser_sinc_filter())] * 2)
 
 
 def with_own_edges(x: Signal, window: Window, aval: Any, f: OnClip) -> Signal:
-    """A stage for an op that must be told where the clip ends, and takes it to start with the array.
+    """A stage for an op that is told where the clip ends, but takes it to start with the array.
 
-    So a row whose clip starts within the array is moved to its front, and the result is moved back.
+    So a clip that starts within the array is moved to its front, and the result is moved back.
     """
     axis = time_axis(aval.shape)
     cycle = window.stride // math.gcd(window.stride, window.upsampling)  # of the filters' phases

@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 from jaxkern.transforms.streaming.signal import Span, Timing
 
 EPOCH = 2**20  # steps. Past that, float32 is too coarse for the angle of a position.
+READINGS = 3  # for each slot
 MAX_STEPS = 2**29  # of any signal, in a chunk or in the horizon
 
 
@@ -37,9 +38,9 @@ class Positions:
 class ClockLayout:
     """What a row's clock holds, as int32. All zeros is a new stream.
 
-    First are its position, and one more than its total frames once it has ended. Those two move back
-    together, so that they stay near the `horizon`. Then come the oldest step of each slot's ring,
-    and the epoch and offset of each rate.
+    First are its position, and one more than its total frames once it has ended. Those two move
+    back together, so that they stay near the `horizon`. Then come the oldest step of each slot's
+    ring, and the epoch and offset of each rate.
 
     Attributes:
         horizon: The frames after which no signal sees the stream's start.

@@ -1,4 +1,4 @@
-"""The rules for convolutions. They take `accelerate`'s fused layers, and emit the same on a window."""
+"""The rules for convolutions. Each of `accelerate`'s fused layers runs as it is, on a window."""
 
 import math
 from collections.abc import Mapping
@@ -7,12 +7,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
 from jaxkern._core.broadcasting import with_size
 from jaxkern.ops.activations import activate
 from jaxkern.ops.conv.guarded import lax_convolution
 from jaxkern.ops.conv.kernels import anti_alias, dense
+from jaxkern.ops.conv.separate import combine
 from jaxkern.ops.conv.snake import Snake
 from jaxkern.ops.conv.window import Window
 from jaxkern.ops.history import MAX_FILTER_TAPS, can_filter, filter_history, join_history
@@ -21,9 +23,9 @@ from jaxkern.transforms.accelerate.convolution import OURS, Convolution
 from jaxkern.transforms.accelerate.views import TIME, View
 from jaxkern.transforms.graph import Node, Value
 from jaxkern.transforms.streaming.anti_alias import DEFAULT_WINDOW, in_our_layout, with_own_edges
-from jaxkern.transforms.streaming.plan import Chunk
 from jaxkern.transforms.streaming.pointwise import each_step, pointwise
 from jaxkern.transforms.streaming.resizing import fixed_start, padding_for, steps_if_empty
+from jaxkern.transforms.streaming.run import Chunk
 from jaxkern.transforms.streaming.signal import Memory, Signal, Span, windowed
 from jaxkern.transforms.streaming.timeline import Unstreamable, time_axis
 
@@ -38,8 +40,7 @@ class _Sums:
 
     def __call__(self, x: Array, steps: int, **changes: Any) -> Array:
         layer = self.layer
-        views = {"x": layer.x.holding(x), "y": _resized(layer.y, steps)}
-        layer = replace(layer, **views, **changes)
+        layer = replace(layer, x=layer.x.holding(x), y=_resized(layer.y, steps), **changes)
         return layer([self.weights.get(value, value.known) for value in layer.inputs], self.node)[0]
 
     @property
@@ -57,9 +58,7 @@ class _Sums:
 def convolution(node: Node, *operands: Any) -> list[Signal]:
     layer: Any = node.op
     given = dict(zip(layer.inputs, operands, strict=True))
-    if any(
-        isinstance(given[each], Signal) for each in filter(None, [*layer.weights(), layer.bias])
-    ):
+    if any(isinstance(given.get(each), Signal) for each in (*layer.weights(), layer.bias)):
         raise Unstreamable("its weights, lengths or segments change along time")
     x, sums = given[layer.x.value], _Sums(replace(layer, residuals=(), scale=1.0), node, given)
     if not isinstance(x, Signal):
@@ -74,12 +73,25 @@ def convolution(node: Node, *operands: Any) -> list[Signal]:
     if not layer.residuals and layer.scale == 1:
         return [y]
 
-    def combine(steps: int, y: Array, *residuals: Array) -> list[Array]:
+    def add_residuals(steps: int, y: Array, *residuals: Array) -> list[Array]:
         for view, array in zip(layer.residuals, residuals, strict=True):
             y += _resized(layer.y, steps).from_ours(view.holding(array).to_ours(array, layer.rank))
-        return [y if layer.scale == 1 else y * layer.scale]
+        return [_scaled(y, layer.scale)]
 
-    return pointwise(combine, [y, *(given[each.value] for each in layer.residuals)], [sums.aval])
+    return pointwise(
+        add_residuals, [y, *(given[each.value] for each in layer.residuals)], [sums.aval]
+    )
+
+
+def _scaled(y: Array, scale: float) -> Array:
+    """In a form that `accelerate` fuses again, unless that would round the factor."""
+    if scale == 1:
+        return y
+    if math.isclose(np.asarray(scale, y.dtype).item(), scale, rel_tol=1e-7):
+        return y * scale
+    if math.isclose(np.asarray(1 / scale, y.dtype).item(), 1 / scale, rel_tol=1e-7):
+        return y / (1 / scale)
+    return combine(y, (), scale)
 
 
 def _along_time(x: Signal, sums: _Sums) -> Signal:
@@ -92,14 +104,10 @@ def _along_time(x: Signal, sums: _Sums) -> Signal:
         (x,) = pointwise(lambda _, array: [activate(array, prologue)], [x], [x.aval])
         sums = sums.changed(prologue=None)
 
-    w, origin = layer.window, layer.origin
+    w = layer.window
     timing = x.timing.after(w, sums.aval.shape[time_axis(sums.aval.shape)])
     kept = Span(timing.lag, timing.delay).before(w).lag - x.timing.lag
-    options: dict[str, Any] = {"is_finite": True}
-    if w.upsampling > 1:
-        options["if_empty"] = (
-            _steps_if_empty(layer, x, timing.size) if origin.eqn.primitive.name not in OURS else 0
-        )
+    options = {"is_finite": True, "if_empty": _steps_if_empty(layer, x, timing.size)}
     if kept > 0 and math.prod(layer.x.shape(layer.rank)[:TIME]) == 1 and not x.generate:
         if _is_decoding_step(sums, kept):
             return _keeping(x, sums, kept, _filter, options)
@@ -126,6 +134,8 @@ def _steps_in_line(layer: Convolution) -> int:
 
 
 def _steps_if_empty(layer: Convolution, x: Signal, size: Any) -> int | None:
+    if layer.window.upsampling > 1 and layer.origin.eqn.primitive.name in OURS:
+        return 0
     return steps_if_empty(layer.window, padding_for(layer.window, x.timing.size, size))
 
 
@@ -194,7 +204,9 @@ def _filter(sums: _Sums, chunk: Chunk, x: Array, w: Window) -> Array:
 
 def _takes_anti_aliased(layer: Convolution) -> bool:
     operands, spec = layer.types()
-    keeps_length = spec.length == operands.x.shape[TIME] and 0 <= layer.window.before <= layer.window.reach
+    keeps_length = (
+        spec.length == operands.x.shape[TIME] and 0 <= layer.window.before <= layer.window.reach
+    )
     return keeps_length and anti_alias.takes(operands, replace(spec, activation=layer.activation))
 
 
@@ -234,16 +246,18 @@ def any_convolution(node: Node, x: Any, kernel: Any) -> list[Signal]:
     if x.axis not in spatial:
         return each_step(node, x, kernel)
     n = spatial.index(x.axis)
-    spacings = (int(p[name][n]) for name in ("window_strides", "lhs_dilation", "rhs_dilation"))
+    stride, upsampling, dilation = (
+        int(p[name][n]) for name in ("window_strides", "lhs_dilation", "rhs_dilation")
+    )
     taps = kernel.shape[p["dimension_numbers"].rhs_spec[2 + n]]
-    window = replace(Window(taps, *spacings), before=fixed_start(x, p["padding"][n][0]))  # type: ignore[arg-type]
+    window = Window(taps, stride, upsampling, dilation, fixed_start(x, p["padding"][n][0]))
 
     def run(chunk: Chunk, array: Array, w: Window) -> Array:
         padding = with_size(p["padding"], n, padding_for(w, array.shape[x.axis], chunk.steps))
         return lax_convolution(
             array, kernel, p["window_strides"], padding, p["lhs_dilation"], p["rhs_dilation"],
             p["dimension_numbers"], p["feature_group_count"], p["batch_group_count"],
-            p["precision"] or jax.lax.Precision.DEFAULT, p["preferred_element_type"],
+            p["precision"] or lax.Precision.DEFAULT, p["preferred_element_type"],
         )  # fmt: skip
 
     if_empty = steps_if_empty(window, p["padding"][n])

@@ -1,4 +1,4 @@
-"""The rule for concatenation along time, which is how `jnp.pad` repeats or reflects a clip's ends."""
+"""The rule for concatenation along time, by which `jnp.pad` repeats or reflects a clip's ends."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,9 +11,9 @@ from jaxkern.ops.conv.window import Window
 from jaxkern.transforms.accelerate.padding import repeated_step
 from jaxkern.transforms.accelerate.views import sliced_steps
 from jaxkern.transforms.graph import Node, Value
-from jaxkern.transforms.streaming.plan import Chunk, along
 from jaxkern.transforms.streaming.pointwise import each_step
-from jaxkern.transforms.streaming.signal import Signal, Span, Stage
+from jaxkern.transforms.streaming.run import Chunk
+from jaxkern.transforms.streaming.signal import Signal, Span, Stage, along
 from jaxkern.transforms.streaming.timeline import Unstreamable, time_axis
 
 # What lies beyond an end: one of `jnp.pad`'s modes, an array of its own, or nothing.
@@ -50,7 +50,7 @@ class _Extension:
 
 
 def _fold(step: Array, length: Array, mode: str) -> Array:
-    """The step of the clip that one outside it copies. A short clip is reflected again and again."""
+    """The step of the clip that one outside it copies. A short clip is reflected repeatedly."""
     if mode == "edge":
         return step.clip(0, length - 1)
     repeats_end = mode == "symmetric"
@@ -109,9 +109,14 @@ def concatenate(node: Node, *operands: Any) -> list[Signal]:
         raise Unstreamable("what it puts at the clip's start depends on the clip's length")
     # `jnp.pad` reflects one end after the other, but a short clip must be reflected as a whole.
     inner = x.stage and x.stage.run
-    if isinstance(inner, _Extension) and left is None and inner.right is None:
-        if isinstance(inner.left, str) and isinstance(right, str):
-            x, before, left = inner.x, inner.before, inner.left
+    is_right_end = left is None and isinstance(right, str)
+    if (
+        is_right_end
+        and isinstance(inner, _Extension)
+        and inner.right is None
+        and isinstance(inner.left, str)
+    ):
+        x, before, left = inner.x, inner.before, inner.left
     return [extended(x, before, left, right, size)]
 
 

@@ -13,128 +13,30 @@ from jaxkern._core.primitive import KernelPrimitive, vary_alike
 from jaxkern._core.rowwise import RowwisePrimitive
 from jaxkern.transforms.graph import Node, bind
 from jaxkern.transforms.streaming.clock import EPOCH, Positions
-from jaxkern.transforms.streaming.plan import along
-from jaxkern.transforms.streaming.signal import Signal, Stage, Timing, aligned
+from jaxkern.transforms.streaming.signal import Signal, Stage, Timing, aligned, along
 from jaxkern.transforms.streaming.timeline import Timeline, Unstreamable, time_axis
 
-LINEAR = [
-    "add",
-    "add_any",
-    "broadcast_in_dim",
-    "concatenate",
-    "copy",
-    "neg",
-    "reshape",
-    "slice",
-    "squeeze",
-    "stack",
-    "sub",
-    "tile",
-    "transpose",
-    "unfused",
-]
+LINEAR = (
+    "add", "add_any", "broadcast_in_dim", "concatenate", "copy", "neg", "reshape", "slice",
+    "squeeze", "stack", "sub", "tile", "transpose",
+)  # fmt: skip
 
 # If one of these works along time, its result has another size there, which is checked.
-POINTWISE = [
-    "abs",
-    "acos",
-    "acosh",
-    "and",
-    "argmax",
-    "argmin",
-    "asin",
-    "asinh",
-    "atan",
-    "atan2",
-    "atanh",
-    "bessel_i0e",
-    "bessel_i1e",
-    "bitcast_convert_type",
-    "cbrt",
-    "ceil",
-    "clamp",
-    "clz",
-    "complex",
-    "conj",
-    "convert_element_type",
-    "cos",
-    "cosh",
-    "digamma",
-    "div",
-    "dot_general",
-    "dynamic_slice",
-    "eq",
-    "erf",
-    "erf_inv",
-    "erfc",
-    "exp",
-    "exp2",
-    "expm1",
-    "floor",
-    "ge",
-    "gt",
-    "igamma",
-    "igammac",
-    "imag",
-    "integer_pow",
-    "is_finite",
-    "le",
-    "lgamma",
-    "log",
-    "log1p",
-    "log2",
-    "logistic",
-    "lt",
-    "lt_to",
-    "le_to",
-    "eq_to",
-    "matmul",
-    "max",
-    "min",
-    "mul",
-    "name",
-    "ne",
-    "nextafter",
-    "not",
-    "one_minus_square",
-    "optimization_barrier",
-    "or",
-    "polygamma",
-    "population_count",
-    "pow",
-    "real",
-    "reduce_and",
-    "reduce_max",
-    "reduce_min",
-    "reduce_or",
-    "reduce_precision",
-    "reduce_prod",
-    "reduce_sum",
-    "reduce_xor",
-    "rem",
-    "round",
-    "rsqrt",
-    "select_n",
-    "shift_left",
-    "shift_right_arithmetic",
-    "shift_right_logical",
-    "sign",
-    "sin",
-    "sinh",
-    "snake",
-    "split",
-    "sqrt",
-    "square",
-    "stop_gradient",
-    "tan",
-    "tanh",
-    "top_k",
-    "unstack",
-    "xor",
-    "zeta",
-]
+POINTWISE = (
+    "abs", "acos", "acosh", "and", "argmax", "argmin", "asin", "asinh", "atan", "atan2", "atanh",
+    "bessel_i0e", "bessel_i1e", "bitcast_convert_type", "cbrt", "ceil", "clamp", "clz", "complex",
+    "conj", "convert_element_type", "cosh", "digamma", "div", "dot_general", "dynamic_slice", "eq",
+    "erf", "erf_inv", "erfc", "exp", "exp2", "expm1", "floor", "ge", "gt", "igamma", "igammac",
+    "imag", "integer_pow", "is_finite", "le", "lgamma", "log", "log1p", "log2", "logistic", "lt",
+    "lt_to", "le_to", "eq_to", "matmul", "max", "min", "mul", "name", "ne", "nextafter", "not",
+    "one_minus_square", "or", "polygamma", "population_count", "pow", "real", "reduce_and",
+    "reduce_max", "reduce_min", "reduce_or", "reduce_precision", "reduce_prod", "reduce_sum",
+    "reduce_xor", "rem", "round", "rsqrt", "select_n", "shift_left", "shift_right_arithmetic",
+    "shift_right_logical", "sign", "sinh", "snake", "split", "sqrt", "square", "stop_gradient",
+    "tan", "tanh", "unstack", "xor", "zeta",
+)  # fmt: skip
 
-# These can mix steps and keep their number. Each gives the axes of its operands that it works along.
+# These can mix steps and keep their number. Each gives the axes that it works along.
 WORKS_ALONG: dict[str, Callable[[dict[str, Any]], Iterable[int]]] = {
     "fft": lambda p: range(-len(p["fft_lengths"]), 0),
     "rev": lambda p: p["dimensions"],
@@ -224,7 +126,7 @@ def from_positions(node: Node, timeline: Timeline, *operands: Array) -> list[Sig
 
 
 def sinusoid(node: Node, angle: Signal) -> list[Signal]:
-    """The angle of a rotary position keeps its precision: whole turns are taken out of each epoch."""
+    """A rotary position's angle keeps its precision: whole turns are taken out of each epoch."""
     if angle.degree != 1 or angle.aval.dtype != jnp.float32 or not (at := angle.generate):
         return each_step(node, angle)
 

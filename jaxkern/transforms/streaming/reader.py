@@ -16,7 +16,9 @@ from jax import Array
 from jaxkern._core.rowwise import RowwisePrimitive
 from jaxkern.transforms.accelerate.anti_alias import AntiAliasedSnake
 from jaxkern.transforms.accelerate.convolution import LAX, Convolution
+from jaxkern.transforms.accelerate.parameters import join_snake_parameters
 from jaxkern.transforms.accelerate.rewriter import CONVOLUTION_RULES
+from jaxkern.transforms.constants import MESH_CASTS
 from jaxkern.transforms.graph import Graph, Node
 from jaxkern.transforms.source import source_line
 from jaxkern.transforms.streaming import (
@@ -38,7 +40,7 @@ RULES: dict[Any, Rule] = {
     **dict.fromkeys([*pointwise.LINEAR, *pointwise.POINTWISE], pointwise.each_step),
     **dict.fromkeys(pointwise.WORKS_ALONG, pointwise.each_step),
     **dict.fromkeys(["sin", "cos"], pointwise.sinusoid),
-    **dict.fromkeys(["pvary", "reshard", "sharding_constraint", "unfused"], lambda _, *xs: xs),
+    **dict.fromkeys([*MESH_CASTS, "optimization_barrier", "unfused"], lambda _, *xs: xs),
     **dict.fromkeys(["scatter", "scatter-add", "scatter-mul"], pointwise.scatter),
     "gather": pointwise.gather,
     "dynamic_update_slice": pointwise.dynamic_update_slice,
@@ -69,9 +71,7 @@ class _Refusal(ValueError):
 
 
 class Reader:
-    """Attributes:
-    rates: Those of the signals that come from positions alone.
-    """
+    """Reads one network, and collects the `rates` of its signals that come from positions alone."""
 
     def __init__(self, timeline: Timeline) -> None:
         self._timeline, self._graph = timeline, cache(_with_fused_layers)
@@ -147,7 +147,7 @@ class Reader:
             results = self._follow(
                 node.params["jaxpr"], [*constants, *carry, *(x[index] for x in xs)]
             )
-            carry = results[:carried]
+            carry = tuple(results[:carried])
             layers.append(results[carried:])
         ys = zip(zip(*layers[order], strict=True), node.outputs[carried:], strict=True)
         return [*carry, *(_stack(parts, value.aval) for parts, value in ys)]
@@ -164,6 +164,7 @@ def _stack(parts: Sequence[Any], aval: Any) -> Any:
 def _with_fused_layers(jaxpr: Any) -> Graph:
     graph = read_with_slices(jaxpr)
     graph.apply(*CONVOLUTION_RULES)
+    join_snake_parameters(graph)
     return graph
 
 
@@ -184,7 +185,9 @@ def _guarded(line: str, x: Any) -> Any:
     """A rule was traced for whole clips, so it cannot run on a chunk. Nor may its body stand in."""
     if not isinstance(x, Signal):
         return _without_derivative(line, x)
-    return pointwise.pointwise(lambda _, a: [_without_derivative(line, a)], [x], [x.aval], x.degree)[0]
+    return pointwise.pointwise(
+        lambda _, a: [_without_derivative(line, a)], [x], [x.aval], x.degree
+    )[0]
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))

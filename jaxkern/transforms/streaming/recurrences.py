@@ -1,6 +1,5 @@
 """The rules for what looks back without limit, or far: scans, cumulative sums, and attention."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,9 +11,9 @@ from jax.extend.core import jaxpr_as_fun
 from jaxkern._core.dtypes import HALF_FLOATS
 from jaxkern.ops.attention.ring import ring_attention
 from jaxkern.transforms.graph import Node, bind
-from jaxkern.transforms.streaming.plan import Chunk, as_steps, from_steps
 from jaxkern.transforms.streaming.pointwise import each_step
 from jaxkern.transforms.streaming.resizing import identity_of
+from jaxkern.transforms.streaming.run import Chunk
 from jaxkern.transforms.streaming.signal import Memory, Signal, Stage, aligned
 from jaxkern.transforms.streaming.timeline import Unstreamable
 
@@ -98,10 +97,9 @@ def attention(node: Node, *qkv: Signal) -> list[Signal]:
         raise Unstreamable("its heads or their elements are the steps of the clip")
 
     def run(chunk: Chunk, *arrays: Array) -> list[Array]:
-        depth = q.aval.shape[-1]
-        heads = (as_steps(array, q.axis).reshape(chunk.steps, -1, depth) for array in arrays)
-        y = chunk.in_slot(ring_attention, *heads, scale=node.params["scale"])
-        return [from_steps(y, q)]
+        shape = chunk.steps, -1, q.aval.shape[-1]
+        heads = (x.as_steps(array).reshape(shape) for x, array in zip(qkv, arrays, strict=True))
+        return [q.from_steps(chunk.in_slot(ring_attention, *heads, scale=node.params["scale"]))]
 
-    memory = Memory(node.params["window"] - 1, 2 * math.prod(k.step_shape), k.aval.dtype)
+    memory = Memory(node.params["window"] - 1, 2 * k.width, k.aval.dtype)
     return Stage(qkv, run, memory=memory).results(aligned(qkv), node.output.aval)

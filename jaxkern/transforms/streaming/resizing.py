@@ -12,8 +12,8 @@ from jax import Array, lax
 from jaxkern._core.broadcasting import with_size
 from jaxkern.ops.conv.window import Window
 from jaxkern.transforms.graph import Node, bind
-from jaxkern.transforms.streaming.plan import Chunk
 from jaxkern.transforms.streaming.pointwise import each_step
+from jaxkern.transforms.streaming.run import Chunk
 from jaxkern.transforms.streaming.signal import Signal, windowed
 from jaxkern.transforms.streaming.timeline import Unstreamable, time_axis
 
@@ -98,10 +98,11 @@ def reshape(node: Node, x: Signal) -> list[Signal]:
 def reduce_window(node: Node, x: Signal) -> list[Signal]:
     p, axis = node.params, x.axis
     names = "window_dimensions", "window_strides", "base_dilation", "window_dilation"
-    taps, *spacings = (p[name][axis] for name in names)
+    taps, stride, upsampling, dilation = (p[name][axis] for name in names)
     if jax.export.is_symbolic_dim(taps):
         raise Unstreamable("its window is the whole clip")
-    window = Window(int(taps), *map(int, spacings), before=fixed_start(x, p["padding"][axis][0]))  # type: ignore[misc]
+    before = fixed_start(x, p["padding"][axis][0])
+    window = Window(int(taps), int(stride), int(upsampling), int(dilation), before)
 
     def run(chunk: Chunk, array: Array, w: Window) -> Array:
         padding = with_size(p["padding"], axis, padding_for(w, array.shape[axis], chunk.steps))
@@ -117,5 +118,7 @@ def identity_of(reduction: str, dtype: Any) -> Any:
         return reduction == "prod"
     if jnp.issubdtype(dtype, jnp.floating):
         return np.inf if reduction == "min" else -np.inf
-    limits: Any = (False, True) if dtype == bool else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
+    limits: Any = (
+        (False, True) if dtype == np.bool_ else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
+    )
     return limits[reduction == "min"]

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -20,7 +21,7 @@ from jaxkern.transforms.streaming.timeline import Timeline, Unstreamable, time_a
 
 if TYPE_CHECKING:
     from jaxkern.transforms.streaming.clock import Positions
-    from jaxkern.transforms.streaming.plan import Chunk
+    from jaxkern.transforms.streaming.run import Chunk
 
 
 class Span(NamedTuple):
@@ -42,7 +43,7 @@ class Timing:
     Attributes:
         size: Its steps, as JAX traced them for a long clip.
         delay: The least that a span can have. It is negative after padding on the left.
-        warm_up: The frames for which even its first step is unknown, as when it reflects later ones.
+        warm_up: The frames for which even its first step is unknown, as if it reflects later ones.
         lengths: Its steps for each clip in the timeline's table.
     """
 
@@ -123,8 +124,19 @@ class Signal:
     def step_shape(self) -> tuple[int, ...]:
         return self.aval.shape[: self.axis] + self.aval.shape[self.axis + 1 :]
 
+    @property
+    def width(self) -> int:
+        return math.prod(self.step_shape)
+
     def shape(self, steps: Any) -> tuple[Any, ...]:
         return (*self.aval.shape[: self.axis], steps, *self.aval.shape[self.axis + 1 :])
+
+    def as_steps(self, array: Array) -> Array:
+        """`[steps, width]`, as the state keeps them."""
+        return jnp.moveaxis(array, self.axis, 0).reshape(array.shape[self.axis], self.width)
+
+    def from_steps(self, steps: Array) -> Array:
+        return jnp.moveaxis(steps.reshape(len(steps), *self.step_shape), 0, self.axis)
 
 
 @dataclass(eq=False)
@@ -154,6 +166,11 @@ class Stage:
     def results(self, timing: Timing, *avals: Any) -> list[Signal]:
         self.outputs = [Signal(aval, timing, self) for aval in avals]
         return self.outputs
+
+
+def along(vector: Array, axis: int, rank: int) -> Array:
+    """With the axes of size 1 that put it on that axis."""
+    return jnp.expand_dims(vector, [n for n in range(rank) if n != axis])
 
 
 def aligned(signals: Sequence[Signal]) -> Timing:
@@ -196,5 +213,5 @@ def windowed(
         timing = replace(
             timing, lengths=np.where(x.timing.lengths, timing.lengths, max(if_empty, 0))
         )
-    stage = Stage([x], run, **{"needs": lambda span: span.before(window)} | options)
-    return stage.results(timing, aval)[0]
+    options.setdefault("needs", lambda span: span.before(window))
+    return Stage([x], run, **options).results(timing, aval)[0]

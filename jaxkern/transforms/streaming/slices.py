@@ -14,7 +14,7 @@ UNCHANGING = ("convert_element_type", "copy", "pvary")
 
 
 class Column(NamedTuple):
-    """A gather's indices for one axis: `start + step * arange(n)` along one of their own, or none."""
+    """A gather's indices for one axis: `start + step * arange(n)`, or only `start`."""
 
     start: Any
     step: int = 0
@@ -78,13 +78,15 @@ def _as_slice(node: Node) -> None:
 
 
 def _keeps_order(node: Node, counted: dict[int, int]) -> bool:
-    """Whether the result's axes are x's, in order. `counted` has x's for each axis of the indices."""
+    """Whether the result's axes are x's, in order. `counted` has x's for each of the indices'."""
     numbers, (x, indices) = node.params["dimension_numbers"], node.inputs
     if counted.keys() != set(range(len(indices.shape) - 1)):
         return False
     whole = (axis for axis in range(len(x.shape)) if axis not in numbers.collapsed_slice_dims)
     indexed = (counted[axis] for axis in sorted(counted))
-    axes = [next(whole if n in numbers.offset_dims else indexed) for n in range(len(node.output.shape))]
+    axes = [
+        next(whole if n in numbers.offset_dims else indexed) for n in range(len(node.output.shape))
+    ]
     return axes == sorted(axes)
 
 

@@ -12,9 +12,9 @@ from jaxkern.ops.spectral.spec import Framing
 from jaxkern.ops.spectral.windows import sum_of_squares
 from jaxkern.transforms.graph import Node, bind
 from jaxkern.transforms.streaming.extending import extended
-from jaxkern.transforms.streaming.plan import Chunk, along
 from jaxkern.transforms.streaming.pointwise import rowwise
-from jaxkern.transforms.streaming.signal import Signal, windowed
+from jaxkern.transforms.streaming.run import Chunk
+from jaxkern.transforms.streaming.signal import Signal, along, windowed
 from jaxkern.transforms.streaming.timeline import Unstreamable
 
 

@@ -95,7 +95,7 @@ def _symbolic_sizes(jaxpr: Any) -> Iterable[str]:
 
 @cache
 def _trend(size: str, unit: int) -> tuple[Fraction | None, int]:
-    """Its growth for each frame, if that is steady, and the period in which its rounding repeats."""
+    """Its growth for each frame, if that is steady, and the period of its rounding."""
     periods = [1]
 
     def divide(values: Any, divisor: Any) -> Any:

@@ -16,8 +16,8 @@ Network = Callable[[Any], Any]
 
 
 def trace_network(network: Network, frame: ShapedArray) -> tuple[Any, Timeline]:
-    """The jaxpr for `[1, T, *frame.shape]`. If the network takes only multiples of some length, T is
-    one of those."""
+    """The jaxpr for `[1, T, *frame.shape]`. If the network takes only multiples of some length, T
+    is one of those."""
 
     def trace(frames: Any) -> Any:
         spec = frame.sharding.spec

@@ -57,7 +57,8 @@ def test_derivatives_under_vmap(rng):
     qkv, tangents = sample(rng, (3, 2, 45)), sample(rng, (3, 2, 45))
     ours, plain = sliding_window_attention, partial(reference, xp=jnp)
     actual, expected = (
-        derivatives(jax.vmap(partial(f, window=7)), qkv, tangents, tangents[0]) for f in (ours, plain)
+        derivatives(jax.vmap(partial(f, window=7)), qkv, tangents, tangents[0])
+        for f in (ours, plain)
     )
     assert_close(actual, expected)
 
@@ -86,7 +87,9 @@ def test_work_and_memory_are_linear_in_time():
         x = jax.ShapeDtypeStruct((steps, 2, 8), "float32")
         f = jax.grad(lambda x: sliding_window_attention(x, x, x, window=72).sum())
         compiled = jax.jit(f).lower(x).compile()
-        return np.array([compiled.cost_analysis()["flops"], compiled.memory_analysis().temp_size_in_bytes])
+        return np.array(
+            [compiled.cost_analysis()["flops"], compiled.memory_analysis().temp_size_in_bytes]
+        )
 
     assert (cost(20_000) <= 15 * cost(2_000)).all()  # all the scores would take 100 times
 

@@ -30,7 +30,7 @@ struct Sizes {
         convolution(), {kSomewhere, outputs, inputs * outputs}, bool(is_float), {}, {}, {}};
     if (has_snake) args.in.snake.alpha = static_cast<float*>(kSomewhere);
     if (is_activated) args.out.nonlinearity.activation = Activation::kRelu;
-    args.out.y.data = kSomewhere, args.out.float_result = is_float;
+    args.out.y = {kSomewhere, outputs, args.y_steps * outputs}, args.out.float_result = is_float;
     args.out.residual_count = has_residual;
     return args;
   }

@@ -98,6 +98,10 @@ def test_every_plan_fits_the_hardware(rng):
             assert 0 < each.clips * each.steps <= each.rows and each.copied_steps <= 256, layer
 
 
+def test_a_layer_of_one_tap_takes_its_clips_as_one():
+    assert plan(Layer(512, 64, 768, 768, 1)) == plan(Layer(1, 512 * 64, 768, 768, 1))
+
+
 def features(sizes):
     """Of the plans that the tests named `test_every_tile` take at those sizes."""
 

@@ -146,7 +146,8 @@ def arrange_operands(
         arranged.append(operands.y_lengths.reshape(clips))
         attributes["has_lengths"] = True
     if layer.snake:
-        for parameter in (operands.alpha, operands.beta):
+        for name, parameter in ("alpha", operands.alpha), ("beta", operands.beta):
+            attributes[f"{name}_part"] = PartOf(first + len(arranged))
             arranged.append(pad_to(jnp.tile(parameter, layout.x_steps), 0, layout.inputs))
     if operands.x_lengths is not None:
         arranged.append(operands.x_lengths.reshape(clips))
