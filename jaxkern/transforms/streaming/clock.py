@@ -96,11 +96,17 @@ class Clock:
         excess = jnp.maximum(self._total - layout.horizon, 0) // layout.period * layout.period
         position = jnp.minimum(self._position + self.frames - excess, layout.drained)
         total = jnp.where(self._has_ended, self._total - excess + 1, 0)
-        advances = _integers([timing.steps(self.frames) for timing, _, _ in layout.slots])
-        oldest = (self._oldest + advances) % _integers([max(slot[2], 1) for slot in layout.slots])
-        offsets = self._counts[:, 1] + _integers([self.frames * rate for rate in layout.rates])
-        counts = jnp.stack([self._counts[:, 0] + offsets // EPOCH, offsets % EPOCH], 1)
-        return jnp.concatenate([position[None], total[None], oldest, counts.ravel()])
+        parts = [position[None], total[None]]
+        # Under `shard_map`, an empty constant crashes the compiler of JAX 0.11.
+        if layout.slots:
+            advances = _integers([timing.steps(self.frames) for timing, _, _ in layout.slots])
+            sizes = _integers([max(kept, 1) for _, _, kept in layout.slots])
+            parts.append((self._oldest + advances) % sizes)
+        if layout.rates:
+            epochs, offsets = self._counts.T
+            offsets += _integers([self.frames * rate for rate in layout.rates])
+            parts.append(jnp.stack([epochs + offsets // EPOCH, offsets % EPOCH], 1).ravel())
+        return jnp.concatenate(parts)
 
     def _positions(self, rate: Fraction, span: Span) -> Positions:
         epoch, offset = self._counts[self._layout.rates.index(rate)]

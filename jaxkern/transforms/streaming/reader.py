@@ -40,7 +40,9 @@ RULES: dict[Any, Rule] = {
     **dict.fromkeys([*pointwise.LINEAR, *pointwise.POINTWISE], pointwise.each_step),
     **dict.fromkeys(pointwise.WORKS_ALONG, pointwise.each_step),
     **dict.fromkeys(["sin", "cos"], pointwise.sinusoid),
-    **dict.fromkeys([*MESH_CASTS, "optimization_barrier", "unfused"], lambda _, *xs: xs),
+    **dict.fromkeys(
+        [*MESH_CASTS, "device_put", "optimization_barrier", "unfused"], lambda _, *xs: xs
+    ),
     **dict.fromkeys(["scatter", "scatter-add", "scatter-mul"], pointwise.scatter),
     "gather": pointwise.gather,
     "dynamic_update_slice": pointwise.dynamic_update_slice,

@@ -54,7 +54,8 @@ def _as_slice(node: Node) -> None:
     (x, indices), numbers = node.inputs, node.params["dimension_numbers"]
     if numbers.operand_batching_dims or not any(map(jax.export.is_symbolic_dim, x.shape)):
         return
-    joined = indices.made_by("concatenate")
+    cast = indices.made_by(*UNCHANGING)
+    joined = (cast.inputs[0] if cast else indices).made_by("concatenate")
     columns: Any = list(map(_column, joined.inputs if joined else [indices]))
     if not all(columns) or len(columns) != len(numbers.start_index_map):
         return
