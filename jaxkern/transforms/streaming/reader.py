@@ -135,12 +135,8 @@ class Reader:
 
     def _unroll(self, node: Node, *operands: Any) -> Sequence[Any]:
         """A scan over layers. Each of them has a state of its own."""
-        shared, carried = recurrences.count_scan_operands(node)
-        constants, carry, xs = (
-            operands[:shared],
-            operands[shared:][:carried],
-            operands[shared + carried :],
-        )
+        constants, carry, xs = recurrences.split_scan_operands(node, operands)
+        carried = len(carry)
         if any(isinstance(each, Signal) for each in xs):
             raise Unstreamable("it scans over an axis of a signal")
         order = slice(None, None, -1 if node.params["reverse"] else 1)
@@ -149,7 +145,7 @@ class Reader:
             results = self._follow(
                 node.params["jaxpr"], [*constants, *carry, *(x[index] for x in xs)]
             )
-            carry = tuple(results[:carried])
+            carry = results[:carried]
             layers.append(results[carried:])
         ys = zip(zip(*layers[order], strict=True), node.outputs[carried:], strict=True)
         return [*carry, *(_stack(parts, value.aval) for parts, value in ys)]

@@ -18,24 +18,20 @@ from jaxkern.transforms.streaming.signal import Memory, Signal, Stage, aligned
 from jaxkern.transforms.streaming.timeline import Unstreamable
 
 
-def count_scan_operands(node: Node) -> tuple[int, int]:
-    """Its constants and its carries. JAX's versions say that in different ways, but only what is
-    scanned over has one more axis outside the body."""
+def split_scan_operands(node: Node, operands: Sequence[Any]) -> list[Sequence[Any]]:
+    """Its constants, its carries, and what it scans over. JAX's versions count those in different
+    ways, but only the last have one more axis outside the body."""
     body = node.params["jaxpr"]
     whole, carried = (
         sum(len(value.shape) == aval.ndim for value, aval in zip(values, avals, strict=True))
         for values, avals in ((node.inputs, body.in_avals), (node.outputs, body.out_avals))
     )
-    return whole - carried, carried
+    return [operands[: whole - carried], operands[whole - carried : whole], operands[whole:]]
 
 
 def scan_over_time(node: Node, *operands: Any) -> list[Any]:
-    shared, carried = count_scan_operands(node)
-    constants, first, xs = (
-        operands[:shared],
-        operands[shared:][:carried],
-        operands[shared + carried :],
-    )
+    constants, first, xs = split_scan_operands(node, operands)
+    carried = len(first)
     if node.params["reverse"]:
         raise Unstreamable("it runs backwards from the clip's end")
     if any(isinstance(each, Signal) for each in (*constants, *first)):
