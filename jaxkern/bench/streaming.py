@@ -13,7 +13,7 @@ from jax import Array
 import jaxkern
 from jaxkern.bench import accelerated
 from jaxkern.bench.case import Input
-from jaxkern.bench.timer import CALLS_PER_ROUND, ROUNDS, kernel_times
+from jaxkern.bench.timer import CALLS_PER_ROUND, ROUNDS, median_call
 
 DTYPE = jnp.bfloat16
 WARM_FRAMES = 300  # more than any window here, so that each row's history is full
@@ -87,8 +87,7 @@ def steppers(networks: Sequence[Network]) -> list[_Stepper]:
 def profile(step: _Stepper) -> list[tuple[str, float]]:
     """The kernels of the median call."""
     step.warm_up()
-    calls = [kernel_times(step, []) for _ in range(ROUNDS * CALLS_PER_ROUND)]
-    return sorted(calls, key=lambda call: sum(time for _, time in call))[len(calls) // 2]
+    return median_call(step, [], ROUNDS * CALLS_PER_ROUND)
 
 
 def describe(step: _Stepper, kernels: Sequence[tuple[str, float]]) -> str:

@@ -31,6 +31,14 @@ def kernel_times(function: Callable[..., Any], arguments: Sequence[Any]) -> list
     return [(name, 1e3 * milliseconds) for name, milliseconds in kernels]
 
 
+def median_call(
+    function: Callable[..., Any], arguments: Sequence[Any], calls: int
+) -> list[tuple[str, float]]:
+    """The `kernel_times` of the median of so many calls."""
+    profiles = [kernel_times(function, arguments) for _ in range(calls)]
+    return sorted(profiles, key=lambda kernels: sum(each for _, each in kernels))[calls // 2]
+
+
 def _cupti() -> Any:
     from jax.experimental.mosaic.gpu.profiler import Cupti  # slow to import, and needs CUDA
 

@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from jaxkern import anti_alias_snake
 from jaxkern._core.primitive import Implementation
 from jaxkern.bench.case import Case, Input, Mode
-from jaxkern.bench.timer import kernel_times
+from jaxkern.bench.timer import median_call
 from jaxkern.models.bigvgan import Generator
 from jaxkern.models.bigvgan.config import Architecture
 from jaxkern.models.bigvgan.generator import parameter_dtype
@@ -114,9 +114,8 @@ def profile(case: Case) -> dict[str, float]:
     """Microseconds by kind of kernel, from the median of five calls."""
     arguments = [argument.sample(seed) for seed, argument in enumerate(case.arguments())]
     program = case.program("ffi").lower(*case.structs()).compile()
-    calls = [kernel_times(program, arguments) for _ in range(5)]
     times: dict[str, float] = defaultdict(float)
-    for name, microseconds in sorted(calls, key=lambda call: sum(time for _, time in call))[2]:
+    for name, microseconds in median_call(program, arguments, calls=5):
         times[_kind(name)] += microseconds
     return times
 
