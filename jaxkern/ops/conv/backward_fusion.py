@@ -102,8 +102,9 @@ def _find_snake_cotangent(value: Any, addend: Any) -> Any | None:
         return None
     if call.attributes["call_target_name"].value not in SNAKE_COTANGENTS:
         return None
-    is_plain = call_attributes(call).keys().isdisjoint(["has_addend", "axis_shown_last"])
-    is_of_x = value.owner.operands[0] == call.results[0] and call_attributes(call)["live"].value & 1
+    attributes = call_attributes(call)
+    is_plain = attributes.keys().isdisjoint(["has_addend", "axis_shown_last"])
+    is_of_x = value.owner.operands[0] == call.results[0] and attributes["live"].value & 1
     is_ready = not isinstance(addend, ir.OpResult) or addend.owner.is_before_in_block(call)
     has_aliases = "output_operand_aliases" in call.attributes
     return call if is_plain and is_of_x and is_ready and not has_aliases else None
