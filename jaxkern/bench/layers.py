@@ -1,6 +1,6 @@
 """Layers of real models, run with `implementation=None` to check the rule by which it chooses.
 
-The rule was set on the even rows and on random shapes. The odd rows were held back.
+The rule is fitted to the even rows and to random shapes. The odd rows, marked "held back", test it.
 """
 
 from dataclasses import replace
