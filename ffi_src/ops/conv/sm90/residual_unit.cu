@@ -70,8 +70,10 @@ __device__ __forceinline__ void fill_tables(const Parameters& p, Tables& tables)
   for (int column = thread; column < kUnitOutputs; column += kFilling) {
     tables.second_bias[column] = bias_at<T>(p.out, column);
   }
-  if (thread < kConsumers * kWarpgroupWarps * kUnitStagings) {
-    tables.residual[thread / kUnitStagings][thread % kUnitStagings].init(1);
+  if (thread == 0) {
+    for (auto& of_warp : tables.residual) {
+      for (LoadBarrier& landed : of_warp) landed.init(1);
+    }
     cutlass::arch::fence_barrier_init();
   }
   if (kTakesTurns<Tile> && thread == kFilling - 1) {
