@@ -107,7 +107,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         text = "print that folder, for building an extension"
         parser.add_argument(flag, dest="folder", action="store_const", const=folder, help=text)
     commands = parser.add_subparsers(dest="command")
-    _add_vocode(commands.add_parser("vocode", help="turn audio or mel frames into audio"))
+    _add_vocode(commands.add_parser("vocode", help="turn audio, mel frames or codes into audio"))
     bench = commands.add_parser("bench", help="run the full tables")
     bench.add_argument("ops", nargs="*", metavar="op", help=f"any of {', '.join(SUITES)}")
     bench.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
@@ -127,7 +127,9 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _add_vocode(parser: argparse.ArgumentParser) -> None:
-    parser.description = "Run a BigVGAN generator on audio files, or on mel frames in .npy files."
+    parser.description = (
+        "Run a vocoder or a codec on audio files, or on frames or codes in .npy files."
+    )
     add = parser.add_argument
     add("model", metavar="MODEL", help="a folder, a weights file, or a Hugging Face Hub id")
     add(
@@ -142,10 +144,10 @@ def _add_vocode(parser: argparse.ArgumentParser) -> None:
     dtypes = ["float32", "bfloat16", "float16"]
     add("--dtype", choices=dtypes, default="float32", help="of the arithmetic (default: float32)")
     add("--config", type=Path, metavar="FILE", help="JSON or YAML, in place of config.json")
-    add("--prefix", help="what precedes the generator's keys in a larger model's weights")
+    add("--prefix", help="what precedes the model's keys in a larger model's weights")
     add("--revision", help="the branch, tag or commit of a Hub id")
     add("--any-scale", action="store_true", help="take frames that seem not to be natural logs")
-    add("--mel-axis", choices=["first", "last"], help="of a .npy file in which both axes fit")
+    add("--mel-axis", choices=["first", "last"], help="of the mels or codes, if both fit")
 
 
 def _run(cases: Sequence[tuple[str, Case]]) -> list[runner.Result]:

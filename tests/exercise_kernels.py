@@ -224,13 +224,16 @@ def streams():
         for n, start in enumerate(range(0, x.shape[1], frames)):
             lengths = np.int32([frames, frames - n, 0])
             state, y = stream.step(params, state, x[:, start : start + frames], lengths=lengths)
-            pieces.append(y)
+            pool = {"rows": np.int32([2, 7, 0]), "counts": np.int32([frames, frames, n % frames])}
+            state, z = stream.step(params, state, x[:, start : start + frames], **pool)
+            pieces += [y, z]
         return pieces
 
     def layers(params, x):
         kernel, wide, alpha = params
         x = jaxkern.conv1d(x, kernel, padding="CAUSAL")
         x = jaxkern.conv1d(x, kernel, dilation=9, residual=x)
+        x = jaxkern.conv1d(x, kernel, input_activation=jaxkern.Snake(alpha, anti_alias=True))
         return jaxkern.conv1d(x, wide, input_activation=jaxkern.Snake(alpha))
 
     def mamba(params, x):

@@ -93,6 +93,43 @@ def assert_streams(
     return stream
 
 
+def assert_pools(rng, f, params=None, shape=(4,), dtype="float32", *, frames=5, **options):
+    """Three streams lie anywhere in a state of five rows. Each step has some of them, in any order
+    and with any counts up to so many periods, and rows of padding. All else is NaN."""
+    stream = stream_of(f, params, shape, dtype)
+    period, whole = stream.period, jit_reference(lambda params, x: f(params, x[None])[0])
+    length = period * (3 * frames + 2) + int(stream.delay // stream.rate)
+    clips = dict(zip(rng.permutation(5), normal(rng, (3, length, *shape), dtype), strict=False))
+    positions, pieces = dict.fromkeys(clips, 0), {row: [] for row in clips}
+    step = jax.jit(stream.step, donate_argnums=1)
+    state = {
+        name: array + jnp.asarray(np.nan if array.dtype.kind in "fV" else 0, array.dtype)
+        for name, array in stream.init(5).items()
+    }
+    while min(positions.values()) * stream.rate < stream.delay + stream.length(length):
+        rows, x = (
+            rng.permutation([*clips, -1, 5, 9])[:4],
+            np.full((4, frames * period, *shape), np.nan),
+        )
+        counts = period * rng.integers(frames + 1, size=4)
+        starts = np.array([positions.get(row, 0) for row in rows])
+        for n in np.flatnonzero(np.isin(rows, list(clips))):
+            real = clips[rows[n]][starts[n] : starts[n] + counts[n]]
+            x[n, : len(real)] = real
+        ends = (length - starts).clip(0)
+        state, y = step(params, state, x.astype(dtype), starts == 0, ends, rows=rows, counts=counts)
+        for row, count, result in zip(rows, counts, np.asarray(y), strict=True):
+            given = int(count * stream.rate) if row in clips else 0
+            assert not result[given:].any()
+            if given:
+                pieces[row].append(result[:given])
+                positions[row] += count
+    for row, clip in clips.items():
+        expected = np.asarray(whole(params, clip))
+        assert stream.length(length) == len(expected)
+        _assert_joined(np.concatenate(pieces[row]), expected, stream.delay, length, **options)
+
+
 def _assert_joined(actual, expected, delay, length, tolerance=TOLERANCE):
     assert (actual.dtype, actual.shape[1:]) == (expected.dtype, expected.shape[1:])
     before, within, after = np.split(actual, [delay, delay + len(expected)])
@@ -126,15 +163,15 @@ def _assert_delay_is_least(stream, whole, draw, length):
     assert any(depends(n, f) for f in futures for n in range(first, length, stream.period))
 
 
-def _in_two_steps(f):
+def _in_two_steps(f, **pooled):
     """A row's function. Its reference, with "xla", is the network on the whole clip."""
 
     def function(x, *params, implementation):
         if implementation == "xla":
             return f(params, x)
         found = stream_of(f, params, x.shape[2:])
-        state, first = found.step(params, found.init(len(x)), x[:, :3])
-        return jnp.concatenate([first, found.step(params, state, x[:, 3:])[1]], 1)
+        state, first = found.step(params, found.init(len(x)), x[:, :3], **pooled)
+        return jnp.concatenate([first, found.step(params, state, x[:, 3:], **pooled)[1]], 1)
 
     return function
 
@@ -160,8 +197,17 @@ def _attention(params, x):
     return y.reshape(x.shape)
 
 
+def _all_kinds(params, x):
+    """The padding makes up for the Snake's delay."""
+    x = jnp.pad(_attention(params, _filter(params, x)), ((0, 0), (5, 0), (0, 0)))
+    snake = jaxkern.Snake(1 + abs(params[1]), anti_alias=True)
+    return jaxkern.conv1d(x, params[0] / 4, input_activation=snake, padding=(2, -5))
+
+
 _OPERANDS = [Operand((2, 7, 8)), Operand((3, 8, 8), shared=True), Operand((8,), shared=True)]
 STREAM_ROWS = [
     replace(convolution(f"stream{f.__name__}", _in_two_steps(f), _OPERANDS), tolerance=2 * TF32)
     for f in (_layers, _filter, _attention)
 ]
+_ALL = _in_two_steps(_all_kinds, rows=np.int32([1, 0]))
+STREAM_ROWS.append(replace(convolution("stream_pooled", _ALL, _OPERANDS), tolerance=2 * TF32))

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import zlib
 from collections import Counter
+from contextlib import contextmanager
 from pathlib import Path
 
 import jax
@@ -160,6 +161,20 @@ def jit_reference(f):
 
 def lower_for(platform, f, *args):
     return jax.jit(f).trace(*args).lower(lowering_platforms=(platform,))
+
+
+@contextmanager
+def compilations():
+    events = []
+
+    def record(event, duration, **_):
+        events.extend([event] * event.endswith("backend_compile_duration"))
+
+    jax.monitoring.register_event_duration_secs_listener(record)
+    try:
+        yield events
+    finally:
+        jax.monitoring.unregister_event_duration_listener(record)
 
 
 def run_python(*arguments, cwd=ROOT, **environment):

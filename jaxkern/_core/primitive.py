@@ -197,13 +197,15 @@ class KernelPrimitive(Primitive):
         return lower_per_platform(ctx, lambda name, ctx: self.lower(name, ctx, operands, **params))
 
     def _find_hardware(self, platform: str, ctx: Context, *, warn: bool) -> Hardware:
+        if platform == "cuda" and is_offloaded(ctx):
+            raise Uncovered("for the part of a GPU's program that is offloaded to the host")
+        return self.hardware(platform, local_gpus(ctx) if platform == "cuda" else [], warn=warn)
+
+    def hardware(self, platform: str, gpus: Sequence[Any], *, warn: bool) -> Hardware:
         """Raises `Uncovered` unless the library has the kernel for it."""
         if platform not in self.library.binaries:
             raise Uncovered("for this platform, only for CPU and CUDA")
-        if platform != "cpu" and is_offloaded(ctx):
-            raise Uncovered("for the part of a GPU's program that is offloaded to the host")
         binary = self.library.binaries[platform]
-        gpus = local_gpus(ctx) if platform == "cuda" else []
         obstacle = binary.obstacle(gpus)
         if not obstacle and self.target in binary.targets:
             return Hardware.of(platform, gpus, binary.runs_sm90(gpus))

@@ -87,7 +87,9 @@ class Case:
 
     @property
     def dtype(self) -> str:
-        return np.dtype(self.inputs[0].dtype).name
+        """That of its first floats."""
+        floats = (each for each in self.inputs if each.high is None)
+        return np.dtype(next(floats, self.inputs[0]).dtype).name
 
     def arguments(self) -> list[Input]:
         """The inputs, then their tangents or the result's cotangent."""

@@ -11,9 +11,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxkern.bench.vocoder import LARGE
+from jaxkern.bench.models import BIGVGAN
 from jaxkern.models import bigvgan
-from jaxkern.models.pieces import bucket
+from jaxkern.models.serving.pieces import bucket
 
 CALLS = 21
 LENGTHS = (32, 128, 300, 700, 2048, 20_000, 200_000)
@@ -74,5 +74,5 @@ def _timed(call: Callable[[], Any]) -> tuple[Any, float]:
 
 if __name__ == "__main__":
     print(jax.devices()[0].device_kind)
-    for label, result in rows(LARGE, sys.argv[1] if sys.argv[1:] else "bfloat16"):
+    for label, result in rows(BIGVGAN, sys.argv[1] if sys.argv[1:] else "bfloat16"):
         print(f"{label + ':':26}{result}", flush=True)

@@ -55,7 +55,7 @@ def networks(channels: int = 1536) -> Iterator[Network]:
 
 
 class _Stepper:
-    """A compiled step that donates its own state. The timer takes it for a jitted function."""
+    """A compiled step that donates its own state."""
 
     def __init__(self, network: Network, rows: int, frames: int) -> None:
         self._params = [each.sample(seed) for seed, each in enumerate(network.params)]
@@ -65,8 +65,7 @@ class _Stepper:
             stream.init(rows),
         )
         jitted = jax.jit(stream.step, donate_argnums=1)
-        self.trace, self.lower = jitted.trace, jitted.lower
-        self._step = self.lower(self._params, self.state, self._x).compile()
+        self._step = jitted.lower(self._params, self.state, self._x).compile()
         self.label = f"{network.name}, {rows} × {frames}"
 
     def __call__(self) -> Array:

@@ -25,9 +25,21 @@ def median_microseconds(jobs: Sequence[Job], *, wall: bool = False) -> list[floa
     return [statistics.median(t for r in rounds for t in r[n]) for n in range(len(jobs))]
 
 
+class _AsIfJitted:
+    """JAX's profiler would jit any other function, even one that has a state on the host."""
+
+    trace = lower = staticmethod(lambda: None)
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._function(*arguments)
+
+
 def kernel_times(function: Callable[..., Any], arguments: Sequence[Any]) -> list[tuple[str, float]]:
     """The name and microseconds of each kernel of one call, in order."""
-    kernels = _cupti().measure(function, aggregate=False)(*arguments)[1]
+    kernels = _cupti().measure(_AsIfJitted(function), aggregate=False)(*arguments)[1]
     return [(name, 1e3 * milliseconds) for name, milliseconds in kernels]
 
 

@@ -15,26 +15,11 @@ from jax.typing import DTypeLike
 from jaxkern import anti_alias_snake
 from jaxkern._core.primitive import Implementation
 from jaxkern.bench.case import Case, Input, Mode
+from jaxkern.bench.models import BIGVGAN as LARGE
+from jaxkern.bench.models import TOLERANCE, model_case
 from jaxkern.bench.timer import median_call
 from jaxkern.models.bigvgan import Generator
-from jaxkern.models.bigvgan.config import Architecture
-from jaxkern.models.bigvgan.generator import parameter_dtype
 
-# bigvgan_v2_24khz_100band_256x, which has 112M parameters.
-LARGE: dict[str, Any] = {
-    "resblock": "1",
-    "upsample_rates": [4, 4, 2, 2, 2, 2],
-    "upsample_kernel_sizes": [8, 8, 4, 4, 4, 4],
-    "upsample_initial_channel": 1536,
-    "resblock_kernel_sizes": [3, 7, 11],
-    "resblock_dilation_sizes": [[1, 3, 5]] * 3,
-    "use_tanh_at_final": False,
-    "use_bias_at_final": False,
-    "activation": "snakebeta",
-    "snake_logscale": True,
-    "num_mels": 100,
-    "sampling_rate": 24000,
-}
 SMALL = {
     **LARGE,
     "upsample_initial_channel": 64,
@@ -47,32 +32,15 @@ PROFILED: list[tuple[int, int, Mode]] = [
     (1, 2048, "forward"),
     (4, 256, "forward + gradient"),
 ]
-TOLERANCE = 0.1  # for a chain of a hundred layers, whose convolutions a GPU rounds to TF32
 
 
 def generator(
     config: dict[str, Any], batch: int, frames: int, dtype: DTypeLike, mode: Mode
 ) -> Case:
-    shapes = Architecture(config).shapes()
-
-    def function(mel: Array, *params: Array, implementation: Implementation) -> Array:
-        model = Generator(config, dict(zip(shapes, params, strict=True)))
-        return model(mel, implementation=implementation)
-
-    def scale(shape: tuple[int, ...]) -> float:  # so that the wave neither vanishes nor clips
-        return 0.4 * math.prod(shape[1:]) ** -0.5 if len(shape) > 1 else 0.02
-
-    weights = [Input(s, parameter_dtype(name, dtype), scale(s)) for name, s in shapes.items()]
-    samples = batch * frames * math.prod(config["upsample_rates"])
-    millions = sum(map(math.prod, shapes.values())) / 1e6
-    return Case(
-        f"{millions:.3g}M generator, batch {batch}, {frames} frames",
-        function,
-        [Input((batch, frames, config["num_mels"]), dtype), *weights],
-        mode,
-        audio_seconds=samples / config["sampling_rate"],
-        tolerance=TOLERANCE,
-    )
+    seconds = batch * frames * math.prod(config["upsample_rates"]) / config["sampling_rate"]
+    millions = sum(math.prod(each.shape) for each in Generator.parameters(config).values()) / 1e6
+    label = f"{millions:.3g}M generator, batch {batch}, {frames} frames"
+    return model_case(label, config, (batch, frames), dtype, mode, audio_seconds=seconds)
 
 
 def activations(frames: int, dtype: DTypeLike) -> Case:

@@ -19,6 +19,12 @@ from jax.extend.core import JaxprEqn, Literal
 from jaxkern.transforms.scalars import fold_scalars, scalar_of
 from jaxkern.transforms.source import is_user_code
 
+# Calls, with the parameter that holds the body. Only derivatives can tell them from that body.
+CALLS = {
+    **dict.fromkeys(["jit", "remat2", "checkpoint"], "jaxpr"),
+    **dict.fromkeys(["closed_call", "custom_jvp_call", "custom_vjp_call"], "call_jaxpr"),
+}
+
 
 @dataclass(eq=False)
 class Value:
@@ -130,7 +136,7 @@ class Graph:
         return (node for node in self._nodes if node.is_live)
 
     def run(self, *arrays: Any) -> list[Any]:
-        return _run(list(self), dict(zip(self.inputs, arrays, strict=True)), self.outputs)
+        return run_nodes(list(self), dict(zip(self.inputs, arrays, strict=True)), self.outputs)
 
     def apply(self, *rules: Callable[[Node], None]) -> None:
         """Each rule sees every live node in turn, and then the next rule does."""
@@ -224,7 +230,7 @@ def _release(node: Node, values: Sequence[Value]) -> None:
 def as_function(result: Value, *inputs: Value) -> Callable[..., Any]:
     """Computes `result` from `inputs`, as the graph does now. Later rewrites do not change it."""
     nodes = [replace(node) for node in ancestors(result, inputs)]
-    return lambda *arrays: _run(nodes, dict(zip(inputs, arrays, strict=True)), [result])[0]
+    return lambda *arrays: run_nodes(nodes, dict(zip(inputs, arrays, strict=True)), [result])[0]
 
 
 def _constant(array: Any, aval: Any = None) -> Value:
@@ -266,7 +272,9 @@ def ancestors(value: Value, inputs: Sequence[Value], most: float = math.inf) -> 
     return sorted(found, key=lambda node: node.index)
 
 
-def _run(nodes: Sequence[Node], arrays: dict[Value, Any], results: Iterable[Value]) -> list[Any]:
+def run_nodes(
+    nodes: Sequence[Node], arrays: dict[Value, Any], results: Iterable[Value]
+) -> list[Any]:
     """It lets go of each array after its last use, which matters outside `jit`."""
     last_user: dict[Value, Any] = {value: node for node in nodes for value in node.inputs}
     last_user |= dict.fromkeys(results)

@@ -35,6 +35,22 @@ def trace_call(
     return jax.make_jaxpr(call)(), finish
 
 
+def is_array(value: Any) -> bool:
+    return hasattr(value, "shape") and hasattr(value, "dtype")
+
+
+def split_arrays(params: Any) -> tuple[Any, list[Any]]:
+    """What is not an array, such as a layer's activation, and the arrays."""
+    leaves, tree = jax.tree.flatten(params)
+    others = tuple(None if is_array(leaf) else leaf for leaf in leaves)
+    return (tree, others), list(filter(is_array, leaves))
+
+
+def join_arrays(others: Any, arrays: list[Any]) -> Any:
+    (tree, leaves), remaining = others, iter(arrays)
+    return tree.unflatten(next(remaining) if leaf is None else leaf for leaf in leaves)
+
+
 _TRACED = object()
 
 

@@ -5,15 +5,15 @@ import os
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 import av
 from rich.console import Console
 from rich.progress import track
 
-from jaxkern.models import bigvgan
-from jaxkern.models.bigvgan.checkpoint import read_config
-from jaxkern.models.bigvgan.config import Architecture, Config, counts
-from jaxkern.vocode.inputs import files_in, read_mel
+from jaxkern import models
+from jaxkern.models.config import read_config
+from jaxkern.vocode.inputs import Reader, files_in
 from jaxkern.vocode.outputs import OutputError, identity, named_file, write_audio
 
 _BAD_FILE = (OSError, TypeError, ValueError, MemoryError, av.FFmpegError)
@@ -23,19 +23,20 @@ def run(options: argparse.Namespace) -> int:
     try:
         named = named_file(options.output, options.inputs)
         sources = [file for path in options.inputs for file in files_in(path)]
-        generator = bigvgan.load(
+        model = models.load(
             options.model,
             dtype=options.dtype,
             config=options.config and read_config(options.config),
             prefix=options.prefix,
             revision=options.revision,
         )
-        rate = _sampling_rate(generator.config)
+        rate: Any = model.sample_rate
     except _BAD_FILE as error:
         _report(str(error))
         return 1
-    config, vocoder = generator.config, bigvgan.Vocoder(generator)
-    del generator  # the vocoder has its own copy of the weights
+    vocoder = models.Vocoder(model)
+    reader = Reader(model, vocoder, options.mel_axis, any_scale=options.any_scale)
+    del model  # the vocoder has its own copy of the weights
 
     protected = {identity(path): f"the input {path}" for path in sources}
     written, samples, seconds = 0, 0, 0.0
@@ -49,10 +50,10 @@ def run(options: argparse.Namespace) -> int:
                 raise ValueError(f"its result would replace {protected[existing]}; use another -o")
             if os.path.lexists(target) and not (named or options.overwrite):
                 raise ValueError(f"its result would replace {target}; pass --overwrite to allow it")
-            mel = read_mel(source, config, options.mel_axis, any_scale=options.any_scale)
-            start = time.perf_counter()
-            wave = vocoder(mel)
-            seconds += time.perf_counter() - start
+            frames, length = reader.read(source)
+            start = time.perf_counter() - vocoder.compile_seconds
+            wave = vocoder(frames)[:length]
+            seconds += time.perf_counter() - vocoder.compile_seconds - start
             write_audio(target, wave, rate)
         except OutputError as error:
             _report(str(error))
@@ -63,24 +64,12 @@ def run(options: argparse.Namespace) -> int:
             written, samples = written + 1, samples + len(wave)
 
     if written:
-        seconds -= vocoder.compile_seconds
         print(
             f"Wrote {written} of {len(sources)}: {samples / rate:.1f} s of audio at "
             f"{samples / rate / seconds:,.1f} × real time, after "
             f"{vocoder.compile_seconds:.1f} s of compiling."
         )
     return 0 if written == len(sources) else 1
-
-
-def _sampling_rate(config: Config) -> int:
-    """It is that of the results only if a frame becomes as many samples as it was made from."""
-    hop = Architecture(config).hop
-    if config.get("hop_size", hop) != hop:
-        raise ValueError(
-            f"the config's hop_size is {config['hop_size']!r}, but its upsample_rates multiply to "
-            f"{hop}, so the audio would play at the wrong speed; correct the config"
-        )
-    return counts(config, "sampling_rate")[0]
 
 
 def _report(message: str) -> None:

@@ -1,12 +1,11 @@
-"""Finds the input files, and reads each as mel frames."""
+"""Finds the input files, and reads each as frames."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from jaxkern.models.bigvgan.config import Config, counts
-from jaxkern.models.bigvgan.mel import mel_spectrogram
-from jaxkern.models.pieces import Planner, bucket
+from jaxkern.models import Model, Vocoder
 from jaxkern.vocode.audio import FORMATS, decode
 
 _AUDIO_SUFFIXES = {
@@ -27,23 +26,66 @@ def files_in(path: Path) -> list[Path]:
     for suffixes in (_AUDIO_SUFFIXES, {".npy"}):
         if found := [file for file in files if file.suffix.lower() in suffixes]:
             return found
-    return [path]  # for `read_mel` to report
+    return [path]  # for `Reader` to report
 
 
-def read_mel(
-    path: Path, config: Config, mel_axis: str | None, *, any_scale: bool = False
-) -> np.ndarray:
-    """`[frames, mels]`, with at least one frame."""
-    if path.is_dir():
-        raise ValueError("this folder has no audio files and no .npy files")
-    if path.suffix.lower() != ".npy":
-        return _analyse(decode(path, config["sampling_rate"]), config)
-    frames = _read_frames(path, config["num_mels"], mel_axis)
-    if not len(frames):
-        raise ValueError("it has no frames")
-    if not any_scale and frames.dtype.kind in "iuf" and np.isfinite(frames).all():
-        _check_scale(frames.min(), frames.max())  # the vocoder explains what else is wrong
-    return frames
+class Reader:
+    """Gives a file as the frames of one model.
+
+    Args:
+        axis: "first" or "last", where a .npy file has its mels or codebooks. None takes what fits.
+        any_scale: Whether to take mel frames that seem not to be natural logarithms.
+    """
+
+    def __init__(
+        self, model: Model, vocoder: Vocoder, axis: str | None, *, any_scale: bool
+    ) -> None:
+        self._vocoder, self._axis = vocoder, axis
+        self._rate: Any = model.sample_rate
+        self._has_codes = model.codebook_size is not None
+        self._checks_scale = not (any_scale or self._has_codes)
+        (most,) = model.frame.shape
+        self._widths = range(model.least_codebooks or most, most + 1)
+
+    def read(self, path: Path) -> tuple[np.ndarray, int | None]:
+        """At least one frame. If a codec has filled up its last, also the samples that count."""
+        if path.is_dir():
+            raise ValueError("this folder has no audio files and no .npy files")
+        if path.suffix.lower() == ".npy":
+            return self._read_frames(path), None
+        wave = decode(path, self._rate)
+        if not np.isfinite(wave).all():
+            raise ValueError("it has samples that are not finite")
+        if not len(frames := self._vocoder.encode(wave)):
+            raise ValueError(
+                f"it has {len(wave)} samples at the model's rate, too few for one frame"
+            )
+        return frames, len(wave) if self._has_codes else None
+
+    def _read_frames(self, path: Path) -> np.ndarray:
+        with path.open("rb") as file:
+            array = np.lib.format.read_array(file)
+        if not len(frames := self._with_time_first(array)):
+            raise ValueError("it has no frames")
+        if self._checks_scale and frames.dtype.kind in "iuf" and np.isfinite(frames).all():
+            _check_scale(frames.min(), frames.max())  # the vocoder explains what else is wrong
+        return frames
+
+    def _with_time_first(self, array: np.ndarray) -> np.ndarray:
+        frames, widths = array[0] if array.ndim == 3 and len(array) == 1 else array, self._widths
+        orders = {"last": frames, "first": frames.T}
+        candidates = [orders[self._axis]] if self._axis else orders.values()
+        fitting = [each for each in candidates if each.ndim == 2 and each.shape[1] in widths]
+        noun = "codebooks" if self._has_codes else "mels"
+        if not fitting:
+            count = f"{widths[0]} to {widths[-1]}" if len(widths) > 1 else widths[0]
+            where = f"its {self._axis} axis" if self._axis else "one of two axes"
+            raise ValueError(
+                f"it has shape {array.shape}, but the model needs {count} {noun} on {where}"
+            )
+        if len(fitting) > 1:
+            raise ValueError(f"either axis of {array.shape} could be the {noun}; pass --mel-axis")
+        return fitting[0]
 
 
 def _check_scale(least: float, most: float) -> None:
@@ -57,36 +99,3 @@ def _check_scale(least: float, most: float) -> None:
         f"its values, from {least:.3g} to {most:.3g}, look like {scale}, but the model needs the "
         f"natural logarithm's scale; {fix}, or pass --any-scale if it was trained on these"
     )
-
-
-def _read_frames(path: Path, mels: int, mel_axis: str | None) -> np.ndarray:
-    with path.open("rb") as file:
-        array = np.lib.format.read_array(file)
-    frames = array[0] if array.ndim == 3 and len(array) == 1 else array
-    orders = {"last": frames, "first": frames.T}
-    candidates = [orders[mel_axis]] if mel_axis else orders.values()
-    fitting = [each for each in candidates if each.shape[1:] == (mels,)]
-    if not fitting:
-        where = f"its {mel_axis} axis" if mel_axis else "one of two axes"
-        raise ValueError(f"it has shape {array.shape}, but the model needs {mels} mels on {where}")
-    if len(fitting) > 1:
-        raise ValueError(f"either axis of {array.shape} could be the mels; pass --mel-axis")
-    return fitting[0]
-
-
-def _analyse(wave: np.ndarray, config: Config) -> np.ndarray:
-    """`mel_spectrogram` in pieces of a few sizes, which bounds the compiling and the memory."""
-    size, hop, mels = counts(config, "n_fft", "hop_size", "num_mels")
-    frames = max((len(wave) - (size - hop) % 2) // hop, 0)
-    if not frames:
-        raise ValueError(f"it has {len(wave)} samples at the model's rate, too few for one frame")
-    if not np.isfinite(wave).all():
-        raise ValueError("it has samples that are not finite")
-    planner, mel = Planner(context=size // hop + 1), np.empty((frames, mels), np.float32)
-    for read, kept in planner.split(range(frames), frames):
-        samples = wave[read.start * hop : (read.stop + 1) * hop]
-        room = (bucket(max(len(read), planner.context)) + 1) * hop
-        padded = np.pad(samples, (0, room - len(samples)))
-        piece = np.asarray(mel_spectrogram(padded, config, lengths=len(samples)))
-        mel[kept.start : kept.stop] = piece[kept.start - read.start : kept.stop - read.start]
-    return mel

@@ -121,10 +121,10 @@ GPU_ONLY = {
     "spectrogram",
     "spectrogram_cotangent",
 }
-UPDATE_A_STATE = {"join_history", "filter_history", "ring_attention"}
+OF_STREAMS = {"join_history", "filter_history", "ring_attention", "window_snake"}
 
 
-@pytest.fixture(params=sorted(BINARIES[PLATFORM].kernels - UPDATE_A_STATE | GPU_ONLY))
+@pytest.fixture(params=sorted(BINARIES[PLATFORM].kernels - OF_STREAMS | GPU_ONLY))
 def call(request):
     return valid_calls()[request.param][0]
 
@@ -257,7 +257,7 @@ def stream_calls():
     return calls_of(STREAM_ROWS)
 
 
-@pytest.mark.parametrize("kernel", sorted(UPDATE_A_STATE))
+@pytest.mark.parametrize("kernel", sorted(OF_STREAMS))
 def test_a_call_stays_within_its_slot(kernel):
     call = next(
         c for c in stream_calls() if c.kernel == kernel and not c.attributes.get("in_place")

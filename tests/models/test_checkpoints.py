@@ -22,8 +22,8 @@ from hypothesis import strategies as st
 
 import torch_reference as reference
 from jaxkern.models import bigvgan
-from jaxkern.models.bigvgan.checkpoint import read_config
-from jaxkern.models.torch_file import open_torch_file
+from jaxkern.models.checkpoint.torch_file import open_torch_file
+from jaxkern.models.config import read_config
 from support import ROOT, TINY, assert_close, assert_same_bits, run_python
 
 torch = reference.torch

@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 
 import torch_reference as reference
-from jaxkern import conv1d, conv_transpose1d, mel_filters, snake_conv1d, spectrogram
+from jaxkern import conv1d, mel_filters, snake_conv1d, spectrogram
+from jaxkern.models import bigvgan
 from support import (
     FUSES,
     PLATFORM,
@@ -29,7 +30,16 @@ pytestmark = [pytest.mark.weights, pytest.mark.xdist_group("weights")]
 torch = reference.torch
 
 VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
-LEAKY = ("leaky_relu", 0.1)
+PIPER = {
+    "num_mels": 192,
+    "upsample_initial_channel": 256,
+    "upsample_rates": [8, 8, 4],
+    "upsample_kernel_sizes": [16, 16, 8],
+    "resblock": "2",
+    "resblock_kernel_sizes": [3, 5, 7],
+    "resblock_dilation_sizes": [[1, 2], [2, 6], [3, 12]],
+    "use_bias_at_final": False,
+}
 PHONEMES = "^h_ə_l_o_ʊ_$"
 KOKORO_HELLO = np.int64([[0, 50, 83, 54, 156, 57, 135, 0]])
 CHIRP = np.sin(np.linspace(0, 70, 4000) ** 2, dtype=np.float32) / 2
@@ -57,28 +67,10 @@ def record_piper():
     return {"x": latent, "y": wave.reshape(1, 1, -1), **weights}
 
 
-def piper(x, weights, **options):
-    def conv(x, name, before=LEAKY, **more):
-        kernel, bias = weights[f"{name}.weight"].T, weights.get(f"{name}.bias")
-        return conv1d(x, kernel, input_activation=before, bias=bias, **more, **options)
-
-    def block(x, index, dilations, *others):
-        x = conv(x, f"resblocks.{index}.convs.0", dilation=dilations[0], residual=x)
-        mean = {"residual": (x, *others), "scale": 1 / (1 + len(others))}
-        return conv(x, f"resblocks.{index}.convs.1", dilation=dilations[1], **mean)
-
-    x = conv(x, "conv_pre", before=None)
-    for stage, rate in enumerate([8, 8, 4]):
-        kernel, bias = (
-            weights[f"ups.{stage}.weight"].transpose(2, 0, 1),
-            weights[f"ups.{stage}.bias"],
-        )
-        x = conv_transpose1d(
-            x, kernel, stride=rate, input_activation=LEAKY, bias=bias, padding=rate // 2, **options
-        )
-        first = 3 * stage
-        x = block(x, first + 2, (3, 12), block(x, first, (1, 2)), block(x, first + 1, (2, 6)))
-    return conv(x, "conv_post", before="leaky_relu", activation="tanh")
+def piper(x, weights, precision=None, implementation=None):
+    with jax.default_matmul_precision(precision):
+        generator = bigvgan.Generator(PIPER, weights)
+        return generator(x, implementation=implementation)[..., None]
 
 
 def record_torch(module, x):

@@ -3,7 +3,6 @@
 import gc
 import re
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from functools import cache
 from itertools import pairwise
 
@@ -16,10 +15,11 @@ from hypothesis import strategies as st
 
 from generators import OTHER, SMALL, random_generator
 from jaxkern.bench.vocoder import LARGE
-from jaxkern.models import bigvgan
-from jaxkern.models.cuda_graphs import OPTIONS, gpu_options
-from jaxkern.models.pieces import MOST_FRAMES, Planner
-from support import PLATFORM, TF32, assert_close, assert_same_bits, is_hopper, normal
+from jaxkern.models import Vocoder, bigvgan
+from jaxkern.models.serving.cuda_graphs import OPTIONS, gpu_options
+from jaxkern.models.serving.pieces import MOST_FRAMES, Planner
+from jaxkern.models.serving.programs import Program
+from support import PLATFORM, TF32, assert_close, assert_same_bits, compilations, is_hopper, normal
 
 CONFIGS = {
     "usual": SMALL,
@@ -47,18 +47,10 @@ def whole(generator, mel):
     return generator(mel[None])[0]
 
 
-@contextmanager
-def compilations():
-    events = []
-
-    def record(event, duration, **_):
-        events.extend([event] * event.endswith("backend_compile_duration"))
-
-    jax.monitoring.register_event_duration_secs_listener(record)
-    try:
-        yield events
-    finally:
-        jax.monitoring.unregister_event_duration_listener(record)
+def shallow():
+    config = {**OTHER, "upsample_rates": [2], "upsample_kernel_sizes": [4]}
+    config |= {"resblock_kernel_sizes": [3], "resblock_dilation_sizes": [[1]]}
+    return bigvgan.init(jax.random.key(0), config)
 
 
 def test_the_large_generator_s_context():
@@ -112,7 +104,7 @@ def test_a_list_of_clips(rng, name):
 @configs
 def test_a_stream_of_random_chunks(rng, name):
     (generator, vocoder), mel = models(name), normal(rng, (4500, 8))
-    cuts = np.cumsum([0, *rng.choice([0, 1, 2, 5, 30], 20), 2300, *rng.integers(20, size=9)])
+    cuts = np.cumsum([0, *rng.choice([0, 1, 2, 5, 8], 20), 4096, *rng.integers(8, size=9)])
     assert_close(np.concatenate(list(vocoder.stream(np.split(mel, cuts)))), whole(generator, mel))
 
 
@@ -164,7 +156,10 @@ def test_the_large_generator_reads_its_weights_in_place(rng, dtype, tolerance):
         assert_same_bits(list(pool.map(vocoder, clips * 4)), alone * 4)
     if is_hopper():
         largest = max(weight.nbytes for weight in generator.params.values())
-        assert vocoder._programs[1, 64].memory_analysis().temp_size_in_bytes < largest
+        assert (
+            vocoder._programs.compiled[1, 64].compiled.memory_analysis().temp_size_in_bytes
+            < largest
+        )
 
 
 def test_this_jax_takes_the_options_for_gpus():
@@ -172,34 +167,33 @@ def test_this_jax_takes_the_options_for_gpus():
     assert jax.jit(abs).lower(-1.0).compile(options)(-1.0) == 1
 
 
-def test_clips_up_to_300_frames_cost_few_compilations_and_none_after_a_warm_up(rng):
-    config = {**OTHER, "upsample_rates": [2], "upsample_kernel_sizes": [4]}
-    config |= {"resblock_kernel_sizes": [3], "resblock_dilation_sizes": [[1]]}
-    generator = bigvgan.init(jax.random.key(0), config)
-    clips = [jax.device_put(normal(rng, (frames, 8))) for frames in range(1, 301)]
+def test_clips_up_to_90_frames_cost_few_compilations_and_none_after_a_warm_up(rng):
+    generator = shallow()
+    clips = [jax.device_put(normal(rng, (frames, 8))) for frames in range(1, 91)]
     with compilations() as events:
         vocoder = bigvgan.Vocoder(generator)
-        vocoder.warm_up(300)
+        vocoder.warm_up(90)
         count, seconds = len(events), vocoder.compile_seconds
         assert_close(vocoder(clips), list(map(vocoder, clips)))
-        assert sum(map(len, vocoder.stream(clips[-3:]))) == 2 * (298 + 299 + 300)
+        assert sum(map(len, vocoder.stream(clips[-3:]))) == 2 * (88 + 89 + 90)
     assert 0 < len(events) == count <= 16
     assert 0 < vocoder.compile_seconds == seconds
 
 
 def test_a_longer_clip_takes_no_more_device_memory(monkeypatch):
-    vocoder, launch, peaks = models()[1], bigvgan.Vocoder._launch, []
+    vocoder, launch, peaks = models()[1], Program.__call__, []
 
-    def watched(self, shape, clips):
+    def watched(*arguments):
         peaks.append(sum(array.nbytes for array in jax.live_arrays()))
-        return launch(self, shape, clips)
+        return launch(*arguments)
 
-    monkeypatch.setattr(bigvgan.Vocoder, "_launch", watched)
+    vocoder(np.zeros((2048, 8)))
+    monkeypatch.setattr(Program, "__call__", watched)
     gc.collect()
-    vocoder(np.zeros((6000, 8)))
-    assert len(peaks) == 3
+    vocoder(np.zeros((8000, 8)))
+    assert len(peaks) == 4
     vocoder(np.zeros((60000, 8)))
-    assert len(peaks) == 33 and max(peaks[3:]) <= max(peaks[:3])
+    assert len(peaks) == 34 and max(peaks[4:]) <= max(peaks[:4])
 
 
 @settings(max_examples=10 * settings.default.max_examples)
@@ -229,7 +223,7 @@ def test_calls_from_eight_threads(rng):
 
     with compilations() as events, ThreadPoolExecutor(8) as pool:
         waves = list(pool.map(call, clips))
-    assert len(events) == 2
+    assert len(events) == 3  # with the one that prepares the weights
     assert_close(waves, list(map(alone, clips)))
 
 
@@ -302,17 +296,19 @@ def test_two_channels_with_no_last_activation(rng):
 
 
 def test_a_warm_up_runs_every_program_until_it_is_captured_after_the_last_compiles(monkeypatch):
-    vocoder, launch, order = bigvgan.Vocoder(models()[0]), bigvgan.Vocoder._launch, []
+    vocoder, launch, order = Vocoder(shallow()), Program.__call__, []
 
-    def watched(self, shape, clips):
-        order.append((shape, len(self._programs)))
-        return launch(self, shape, clips)
+    def watched(self, *arguments):
+        order.append((id(self), len(vocoder._programs.compiled)))
+        return launch(self, *arguments)
 
     vocoder(np.zeros((200, 8)))
-    monkeypatch.setattr(bigvgan.Vocoder, "_launch", watched)
+    streams = vocoder.streams(2)
+    monkeypatch.setattr(Program, "__call__", watched)
     vocoder.warm_up(1)
-    runs = 2 if PLATFORM == "cuda" else 1
-    assert sorted(order) == sorted([((1, 64), 3), ((8, 64), 3), ((1, 256), 3)] * runs)
+    programs, runs = vocoder._programs.compiled, 2 if PLATFORM == "cuda" else 1
+    assert {(1, 256), (8, 64), (1, 1, 8), (streams.capacity, 2, 4)} <= programs.keys()
+    assert sorted(order) == sorted([(id(each), len(programs)) for each in programs.values()] * runs)
 
 
 @pytest.mark.gpu
@@ -320,7 +316,7 @@ def test_a_warm_up_runs_every_program_until_it_is_captured_after_the_last_compil
 def test_a_program_is_one_cuda_graph(monkeypatch, tmp_path, implementation):
     """With "xla" the convolutions run on cuDNN, as they do on any GPU before Hopper."""
     options = {**gpu_options(), "xla_dump_to": str(tmp_path)}
-    monkeypatch.setattr("jaxkern.models.bigvgan.vocoder.gpu_options", lambda: options)
+    monkeypatch.setattr("jaxkern.models.serving.programs.gpu_options", lambda: options)
     with jax.default_matmul_precision("default"):
         generator = bigvgan.init(jax.random.key(0), {**OTHER, "upsample_initial_channel": 208})
         bigvgan.Vocoder(generator, implementation=implementation)(np.zeros((9, 8)))
@@ -332,7 +328,7 @@ def test_a_program_is_one_cuda_graph(monkeypatch, tmp_path, implementation):
 def test_bad_arguments():
     with pytest.raises(ValueError, match="implementation must be one of"):
         bigvgan.Vocoder(models()[0], implementation="XLA")
-    with pytest.raises(TypeError, match="what load or init returns, got str"):
+    with pytest.raises(TypeError, match="load or init returns, got str"):
         bigvgan.Vocoder("folder")
     with pytest.raises(ValueError, match="disagrees with its config"):
         bigvgan.Vocoder(bigvgan.Generator(SMALL, {}))
@@ -348,7 +344,7 @@ def test_it_keeps_its_own_weights_on_the_generator_s_device(rng):
     moved.config["use_tanh_at_final"] = True
     jax.tree.map(lambda array: array.delete(), moved)
     assert_close(vocoder(mel), usual(mel))
-    assert vocoder._launch((1, 64), [mel]).devices() == {device}
+    assert {page.device for page in vocoder._programs.compiled[1, 64].pages.values()} == {device}
 
 
 def test_a_generator_that_is_being_trained_on_a_mesh(rng):

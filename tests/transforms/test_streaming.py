@@ -16,7 +16,7 @@ from accelerated import conv, snake
 from jaxkern.bench.vocoder import SMALL
 from jaxkern.models import bigvgan
 from jaxkern.transforms.streaming.clock import EPOCH
-from streams import TOLERANCE, assert_streams, drain, stream_of
+from streams import TOLERANCE, assert_pools, assert_streams, drain, stream_of
 from support import assert_close, count_calls, normal, stream
 
 C = 4  # channels
@@ -87,7 +87,7 @@ def test_a_random_network(rng, seed):
             x = layer(x)
         return x
 
-    assert_streams(rng, f)
+    (assert_streams if seed % 3 else assert_pools)(rng, f)
 
 
 @pytest.mark.halved
@@ -185,6 +185,39 @@ def test_rows_on_a_mesh(rng, streamed, kind):
     )
     assert count_calls(compiled)["conv1d"] == 3
     assert count_calls(compiled)["join_history"] == (0 if kind == "auto" else 3)
+
+
+@pytest.mark.default_flags
+@pytest.mark.parametrize("kernels", [naive.nullcontext, naive.kernels_on_this_platform])
+def test_rows_of_a_pool_advance_by_any_counts(rng, kernels):
+    def f(params, x):
+        x = network(params, x * jnp.cos(jnp.arange(x.shape[1]))[:, None])
+        cell = lambda h, x: (jnp.tanh(h / 2 + x),) * 2  # noqa: E731
+        return lax.scan(cell, jnp.ones((len(x), 8)), x.swapaxes(0, 1))[1].swapaxes(0, 1)[:, ::3]
+
+    with kernels():
+        assert_pools(rng, f, PARAMS, (8,), frames=3)
+
+
+def test_a_pool_under_vmap_and_grad(rng, streamed):
+    def twice(rows, x):
+        state, _ = streamed.step(PARAMS, streamed.init(2 if rows is None else 4), x, rows=rows)
+        return jnp.sin(streamed.step(PARAMS, state, x, rows=rows)[1]).sum()
+
+    x = normal(rng, (3, 2, 3, 8))
+    actual, expected = (
+        jax.jit(jax.vmap(jax.value_and_grad(partial(twice, rows))))(x)
+        for rows in (np.int32([3, 1]), None)
+    )
+    assert_close(actual, expected, TOLERANCE)
+
+
+def test_an_accelerated_network_with_a_residual_unit(rng):
+    def unit(kernel, x):
+        y = jaxkern.conv1d(x, kernel, input_activation="elu")
+        return jaxkern.conv1d(y, kernel[:1], input_activation="elu", residual=x)
+
+    assert_streams(rng, jaxkern.accelerate(unit), PARAMS["first"], (8,), sizes=[2])
 
 
 @pytest.mark.default_flags
@@ -299,6 +332,8 @@ X = np.zeros((2, 3, 8), "float32")
         ({"state": {}}, ValueError, "state must be like"),
         ({"reset": [1, 0]}, ValueError, r"reset must be bool\[2\]"),
         ({"lengths": [3]}, ValueError, r"lengths must have shape \(2,\)"),
+        ({"rows": [0, 1, 2]}, ValueError, r"rows must have shape \(2,\)"),
+        ({"counts": [1.0, 2.0]}, TypeError, "counts must have an integer dtype"),
         ({"lengths": [1.0, 2.0]}, TypeError, "integer dtype"),
         ({"params": PARAMS | {"second": np.ones((40, 8, 8))}}, ValueError, "need another state"),
     ],

@@ -12,8 +12,8 @@ from jaxkern import Snake, conv1d, conv_transpose1d
 from jaxkern.bench import accelerated
 from jaxkern.bench import streaming as bench
 from joint_layers import branches
-from streams import assert_streams, drain, stream_of
-from support import FUSES, assert_close, count_calls, normal, passes_over_signals
+from streams import assert_pools, assert_streams, drain, stream_of
+from support import FUSES, TF32, assert_close, count_calls, normal, passes_over_signals
 
 pytestmark = [pytest.mark.usefixtures("every_kernel"), pytest.mark.halved]
 dtypes = pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -40,7 +40,12 @@ def test_history_of_any_length_and_alignment(rng, dtype, channels, dilation, siz
 
     kernels = [kernel(rng, taps, channels, channels, dtype=dtype) for taps in (2, 5, 3)]
     options = {"lengths": [3, 150], "sizes": sizes, **TOLERANCES[dtype]}
-    assert_streams(rng, f, kernels, (channels,), dtype, **options)
+    if dtype == "bfloat16" or channels == 5:
+        assert_streams(rng, f, kernels, (channels,), dtype, **options)
+    if dtype == "float32" or channels == 72:
+        assert_pools(
+            rng, f, kernels, (channels,), dtype, frames=sizes[channels > 5], **TOLERANCES[dtype]
+        )
 
 
 @pytest.mark.parametrize(("dtype", "channels"), [("float32", 16), ("bfloat16", 24), ("float16", 9)])
@@ -51,6 +56,7 @@ def test_a_wide_layers_snake_runs_as_its_history_is_joined(rng, dtype, channels)
 
     params = kernel(rng, 19, channels, 64, dtype=dtype), *normal(rng, (2, channels), scale=0.3)
     stream = assert_streams(rng, f, params, (channels,), dtype, sizes=[1, 9], **TOLERANCES[dtype])
+    assert_pools(rng, f, params, (channels,), dtype, **TOLERANCES[dtype])
     calls = count_calls(compiled_step(stream, params, normal(rng, (2, 3, channels), dtype)))
     assert calls["join_history"] == 1 and "snake" not in calls
 
@@ -71,6 +77,7 @@ def test_a_depthwise_layer_decodes_in_one_kernel(rng, dtype, taps, bias_dtype, p
 
     params = kernel(rng, taps, 1, 136, dtype=dtype), bias_dtype and normal(rng, 136, bias_dtype)
     stream = assert_streams(rng, f, params, (136,), dtype, sizes=[1, 3, 9], **TOLERANCES[dtype])
+    assert_pools(rng, f, params, (136,), dtype, **TOLERANCES[dtype])
     step = compiled_step(stream, params, normal(rng, (5, 1, 136), dtype))
     assert count_calls(step) == {"filter_history": 1}
 
@@ -93,6 +100,7 @@ def test_attention_on_a_ring(rng, dtype, heads, key_heads, depth, window, sizes)
     shape = heads + 2 * key_heads, depth
     options = {"lengths": [2, 2 * window + 7], "sizes": sizes, **TOLERANCES[dtype]}
     stream = assert_streams(rng, f, None, shape, dtype, **options)
+    assert_pools(rng, f, None, shape, dtype, frames=min(sizes[-1], 9), **TOLERANCES[dtype])
     step = compiled_step(stream, None, normal(rng, (2, sizes[0], *shape), dtype))
     assert count_calls(step) == {"ring_attention": 1}
 
@@ -108,11 +116,32 @@ def test_branches_stay_joined(rng, anti_alias, channels):
         *(kernel(rng, n, channels, channels) / 2 for n in (3, 5)),
         1 + rng.random(channels, "f"),
     )
-    stream = assert_streams(rng, f, params, (channels,), sizes=[7], lengths=[2, 40])
+    # On a whole clip, even the naive launcher of the fused kernel has its weights in TF32.
+    options = {"tolerance": 2 * TF32} if anti_alias and channels <= 96 else {}
+    stream = assert_streams(rng, f, params, (channels,), sizes=[7], lengths=[2, 40], **options)
     step = compiled_step(stream, params, normal(rng, (2, 7, channels)))
-    if FUSES and anti_alias and channels <= 96:
-        assert "anti_alias_snake_conv1d" in count_calls(step)
-        assert "anti_alias_snake" not in count_calls(step)
+    assert ("window_snake" in count_calls(step)) == anti_alias
+
+
+@pytest.mark.parametrize(
+    ("dtype", "channels", "options"),
+    [
+        ("float32", 5, {"stride": 2, "padding": (1, 2)}),
+        ("bfloat16", 24, {"dilation": 3}),
+        ("float16", 136, {"padding": "CAUSAL"}),
+    ],
+)
+def test_the_anti_aliased_snake_on_a_window(rng, dtype, channels, options):
+    def f(params, x):
+        before = Snake(*params[1:], log_scale=True, anti_alias=True)
+        return conv1d(x, params[0], input_activation=before, **options)
+
+    params = kernel(rng, 3, channels, channels, dtype=dtype), *normal(rng, (2, channels), scale=0.3)
+    given = rng, f, params, (channels,), dtype
+    stream = assert_streams(*given, lengths=[1, 90], sizes=[1, 37], **TOLERANCES[dtype])
+    assert_pools(*given, frames=19, **TOLERANCES[dtype])
+    calls = count_calls(compiled_step(stream, params, normal(rng, (2, 4, channels), dtype)))
+    assert calls["join_history"] == calls["window_snake"] == 1
 
 
 def test_spectra(rng):

@@ -7,8 +7,8 @@
 namespace jaxkern {
 
 // The query of the chunk's step t sees the window's steps t to t + kept, within the bounds. The
-// kept steps are a ring. Each holds a step's keys and then its values, and the clock's third
-// reading says which is the oldest.
+// kept steps are a ring. Each holds a step's keys and then its values, and the clock says which is
+// the oldest.
 struct RingAttentionArgs {
   static constexpr int kMostHeadBytes = 512;  // which a warp loads at once
 
@@ -20,7 +20,7 @@ struct RingAttentionArgs {
   Matrix q, k, v, y;  // [rows, steps, heads * depth]
 
   JAXKERN_INLINE int oldest(int64_t row) const {
-    return clamp(slot.read_clock(row, 2), 0, slot.kept - 1);
+    return clamp(slot.read_clock(row, kOldestReading), 0, slot.kept - 1);
   }
 
   // Where the ring holds one of the kept steps.

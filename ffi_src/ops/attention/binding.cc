@@ -14,7 +14,7 @@ void bind_ring_attention(Call& call) {
           key_heads);
   require(depth * bytes <= RingAttentionArgs::kMostHeadBytes && steps * heads < 1 << 30,
           "too large: q is ", q.shape);
-  const Slot slot = take_slot(call, q.dtype, steps, 2 * key_heads * depth, /*readings=*/3);
+  const Slot slot = take_slot(call, q.dtype, steps, 2 * key_heads * depth, kOldestReading);
   require(widest_unit(depth * bytes, slot.state.data, slot.state.batch_stride * bytes) == 16,
           "heads must start on multiples of 16 bytes");
   const auto signal = [&](const Array& array, int64_t count) {

@@ -66,7 +66,7 @@ class Head {
     row_ = row, head_ = head, has_column_ = column < p.depth, column_ = has_column_ ? column : 0;
     bounds_ = p.slot.bounds(row), oldest_ = p.oldest(row);
     const int offset = head * p.depth + column_;
-    ring_ = p.slot.state.at<T>(row, 0, offset);
+    ring_ = p.slot.state.at<T>(p.slot.lease(row).row, 0, offset);
     k_ = p.k.at<T>(row, 0, offset), v_ = p.v.at<T>(row, 0, offset);
   }
 
@@ -129,13 +129,12 @@ class Head {
 
   // The chunk's steps take the places of the oldest.
   __device__ __forceinline__ void update_ring() const {
-    const Slot& slot = p_.slot;
+    const int kept = p_.slot.kept, advance = p_.slot.lease(row_).advance;
 #pragma unroll 1
-    for (int step = max(slot.advance - slot.kept, 0) + team_; step < slot.advance && has_column_;
-         step += teams_) {
+    for (int step = max(advance - kept, 0) + team_; step < advance && has_column_; step += teams_) {
       const Unit key = Unit::load(k_ + step * p_.k.pitch),
                  value = Unit::load(v_ + step * p_.k.pitch);
-      T* const to = in_ring(p_.place(oldest_, step % slot.kept));
+      T* const to = in_ring(p_.place(oldest_, step % kept));
       key.store(to), value.store(to + p_.k.pitch);
     }
   }

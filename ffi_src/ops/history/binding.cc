@@ -1,6 +1,7 @@
 #include "ops/conv/binding.h"
 
 #include "ops/history/history.h"
+#include "ops/snake/binding.h"
 
 namespace jaxkern {
 namespace {
@@ -56,6 +57,38 @@ void bind_filter_history(Call& call) {
   filter_history(call.ready(InPlace::kAllowed), args);
 }
 
+// Operands: the window, the readings, alpha and beta. Result: y.
+void bind_window_snake(Call& call) {
+  using Args = WindowSnakeArgs;
+  const Array x = call.operand("the window"), clock = call.operand("the clock");
+  const Array y = call.result("y").of(x.dtype);
+  const int64_t rows = x.shape.at(-3), total = x.shape.at(-2), width = x.shape.at(-1);
+  const int64_t first = call.attribute<int64_t>("first"), steps = y.shape.at(-2);
+  require(total <= 1 << 29 && Args::kReach <= first && first <= total - steps - Args::kReach,
+          "a window of ", total, " steps cannot give ", steps, " from step ", first);
+  Args args{x.dtype,
+            rows,
+            width,
+            int(total),
+            int(first),
+            int(steps),
+            to_matrix(x, rows, total, width),
+            to_matrix(y, rows, steps, width),
+            take_readings(call, clock, rows, kEndReading),
+            take_snake(call, width),
+            {},
+            {}};
+  const auto take_taps = [&](const std::string& name, float* taps) {
+    const Resampler filter = take_resampler(call, name);
+    require(filter.ratio == 2 && filter.taps == Args::kTaps, name,
+            " must have a ratio of 2, and 12 taps");
+    std::copy_n(filter.tap, Args::kTaps, taps);
+  };
+  take_taps("up", args.up), take_taps("down", args.down);
+  window_snake(call.ready(), args);
+}
+
+const Target<bind_window_snake> kWindowSnake("window_snake", 1);
 const Target<bind_join_history> kJoinHistory("join_history", 1);
 const Target<bind_filter_history> kFilterHistory("filter_history", 1);
 

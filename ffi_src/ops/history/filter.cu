@@ -26,12 +26,13 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t column = unit * Unit::kCount;
   const int idle = kTaps - 1 - slot.kept;
   const Bounds bounds = slot.bounds(row);
+  const Lease lease = slot.lease(row);
   Unit weights[kTaps], window[kTaps], next = Unit::load(args.chunk.at<T>(row, 0, column));
 #pragma unroll
   for (int k = 0; k < kTaps; ++k) {
     const int tap = max(k - idle, 0);
     weights[k] = Unit::load(static_cast<const T*>(args.weights) + tap * args.width + column);
-    if (k < kTaps - 1) window[k] = Unit::load(slot.state.at<T>(row, tap, column));
+    if (k < kTaps - 1) window[k] = Unit::load(slot.state.at<T>(lease.row, tap, column));
   }
   Vector<float, Unit::kCount> bias{};
   if (args.bias && args.float_bias) {
@@ -65,10 +66,11 @@ __global__ void __launch_bounds__(kThreads)
     Unit::of(sums).store(args.y.at<T>(row, step, column));
 #pragma unroll
     for (int k = 0; k < kTaps - 1; ++k) window[k] = window[k + 1].or_zeros(k >= idle);
-  }
+    if (step + 1 != lease.advance) continue;
 #pragma unroll
-  for (int k = 0; k < kTaps - 1; ++k) {
-    if (k >= idle) window[k].store(slot.state.at<T>(row, k - idle, column));
+    for (int k = 0; k < kTaps - 1; ++k) {
+      if (k >= idle) window[k].store(slot.state.at<T>(lease.row, k - idle, column));
+    }
   }
 }
 

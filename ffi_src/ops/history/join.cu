@@ -1,7 +1,7 @@
 // Puts a signal's history in front of its chunk, and updates that history in place.
 //
 // The window's step j becomes the history's step j - advance. So a thread takes a whole chain of
-// steps that are `advance` apart, for 16 bytes of each: it loads them all before it stores any, and
+// steps that are `advance` apart, for 16 bytes of each: it loads a step before it replaces it, and
 // no other thread touches their places in the state. Memory bounds a large window. A small one
 // takes a launch and one load.
 #include <functional>
@@ -15,7 +15,7 @@ namespace jaxkern {
 namespace {
 
 constexpr int kThreads = 128;
-// A chain of more steps would not fit in registers. A second launch then saves the history.
+// A chain of more steps would take several rounds of loads. A second launch then saves the history.
 constexpr int kLongestChain = 8;
 // A window of this many units fills the GPU even if each thread has several chains. They share the
 // Snake's coefficients.
@@ -25,8 +25,7 @@ constexpr int kClearingChains = 32;
 
 struct Chains {
   Divisor<uint64_t> units, groups;  // of a step, and of a row's adjacent chains
-  int spacing;                      // between the steps of one chain
-  bool saves;
+  bool saves;                       // whether this launch updates the state
 };
 
 // A thread's row, its first column, and its group.
@@ -87,14 +86,15 @@ struct ThroughSnake : Unchanged<T, Unit> {
   }
 };
 
-// A thread's unit of the matrix's first step.
+// A thread's unit of that row's first step.
 template <class Mover>
-__device__ __forceinline__ auto* first_unit(const Matrix& matrix, const Item<Mover>& item) {
+__device__ __forceinline__ auto* first_unit(const Matrix& matrix, int64_t row,
+                                            const Item<Mover>& item) {
   return reinterpret_cast<typename Mover::Unit*>(
-      matrix.at<typename Mover::Element>(item.row, 0, item.column));
+      matrix.at<typename Mover::Element>(row, 0, item.column));
 }
 
-// A thread has kChains adjacent chains, of up to kLength steps.
+// A thread has kChains adjacent chains, and loads kLength steps of each at once.
 template <class Mover, int kChains, int kLength>
 __global__ void __launch_bounds__(kThreads)
     join_history_kernel(const __grid_constant__ JoinArgs args, const Chains chains) {
@@ -103,34 +103,55 @@ __global__ void __launch_bounds__(kThreads)
   const Item<Mover> item(chains);
   if (item.row >= slot.rows) return;
   const Bounds bounds = slot.bounds(item.row);
+  const Lease lease = slot.lease(item.row);
   const Mover mover(args.snake, item.column);
   const int64_t pitch = chains.units.value();
-  Unit *const state = first_unit(slot.state, item), *const window = first_unit(args.window, item);
-  const Unit* const chunk = first_unit(args.chunk, item) - slot.kept * pitch;
+  Unit* const state = first_unit(slot.state, lease.row, item);
+  Unit* const window = first_unit(args.window, item.row, item);
+  const Unit* const chunk = first_unit(args.chunk, item.row, item) - slot.kept * pitch;
+  const auto load = [&](int step) { return (step < slot.kept ? state : chunk)[step * pitch]; };
+  const auto is_right_in_place = [&](int first, int end) {
+    return args.is_in_place && max(first, slot.kept) >= bounds.begin && bounds.end >= end;
+  };
 
-  const int stride = chains.groups.value() * kChains;
+  const int groups = chains.groups.value();
+  const int advance = chains.saves ? lease.advance : 0, chained = advance ? slot.kept + advance : 0;
 #pragma unroll 1
-  for (int first = item.group * kChains; first < chains.spacing; first += stride) {
-    const auto for_each_step = [&](auto f) {
+  for (int first = item.group * kChains; first < advance; first += groups * kChains) {
+#pragma unroll 1
+    for (int64_t start = first; start < chained; start += int64_t{kLength} * advance) {
+      const auto for_each_step = [&](auto f) {
 #pragma unroll
-      for (int i = 0; i < kChains * kLength; ++i) {
-        const int chain = first + i % kChains;
-        const unsigned step = chain + unsigned(i / kChains) * chains.spacing;
-        if (chain < chains.spacing && step < slot.window()) f(i, int(step));
-      }
-    };
-    Unit units[kChains * kLength];
-    for_each_step(
-        [&](int i, int step) { units[i] = (step < slot.kept ? state : chunk)[step * pitch]; });
-    const auto activate = mover.ready();
-    for_each_step([&](int i, int step) {
-      const bool is_new = step >= slot.kept, is_inside = bounds.has(step);
-      const Unit unit = !is_inside ? Unit{} : is_new ? activate(units[i]) : units[i];
-      if (!(args.is_in_place && is_new && is_inside)) window[step * pitch] = unit;
-      if (chains.saves && unsigned(step - slot.advance) < slot.kept)
-        state[(step - slot.advance) * pitch] = unit;
-    });
-    if (args.is_in_place && bounds.begin <= slot.kept && bounds.end >= slot.window()) return;
+        for (int i = 0; i < kChains * kLength; ++i) {
+          const unsigned step = unsigned(start) + i % kChains + unsigned(i / kChains) * advance;
+          if (first + i % kChains < advance && step < chained) f(i, int(step));
+        }
+      };
+      Unit units[kChains * kLength];
+      for_each_step([&](int i, int step) { units[i] = load(step); });
+      const auto activate = mover.ready();
+      for_each_step([&](int i, int step) {
+        const bool is_new = step >= slot.kept, is_inside = bounds.has(step);
+        const Unit unit = !is_inside ? Unit{} : is_new ? activate(units[i]) : units[i];
+        if (!(args.is_in_place && is_new && is_inside)) window[step * pitch] = unit;
+        if (step >= advance) state[(step - advance) * pitch] = unit;
+      });
+    }
+    if (is_right_in_place(0, chained)) break;
+  }
+
+  // The later steps do not reach the state.
+#pragma unroll 1
+  for (int step = chained + item.group; step < slot.window(); step += groups) {
+    if (!bounds.has(step)) {
+      window[step * pitch] = Unit{};
+    } else if (step < slot.kept) {
+      window[step * pitch] = load(step);
+    } else if (!args.is_in_place) {
+      window[step * pitch] = mover.ready()(load(step));
+    } else if (is_right_in_place(step, slot.window())) {
+      break;
+    }
   }
 }
 
@@ -140,9 +161,11 @@ __global__ void __launch_bounds__(kThreads)
     save_history_kernel(const __grid_constant__ JoinArgs args, const Chains chains) {
   const Item<Mover> item(chains);
   if (item.row >= args.slot.rows) return;
+  const Lease lease = args.slot.lease(item.row);
+  if (!lease.advance) return;
   const int64_t pitch = chains.units.value();
-  first_unit(args.slot.state, item)[item.group * pitch] =
-      first_unit(args.window, item)[(args.slot.advance + item.group) * pitch];
+  first_unit(args.slot.state, lease.row, item)[item.group * pitch] =
+      first_unit(args.window, item.row, item)[(lease.advance + item.group) * pitch];
 }
 
 template <class Mover>
@@ -154,13 +177,13 @@ void launch_chains(Executor stream, const JoinArgs& args) {
       std::min(spacing, args.is_in_place ? std::max(slot.kept, kClearingChains) : spacing);
   const int64_t units = args.width / Mover::kCount;
   const auto run = [&](auto kernel, int groups) {
-    const Chains chains{Divisor<uint64_t>(units), Divisor<uint64_t>(groups), spacing, saves};
+    const Chains chains{Divisor<uint64_t>(units), Divisor<uint64_t>(groups), saves};
     launch(kernel, {ceil_div(slot.rows * groups * units, kThreads), kThreads}, stream, args,
            chains);
   };
   if (slot.window() > 2 * spacing) {
     run(join_history_kernel<Mover, 1, kLongestChain>, count);
-  } else if (slot.rows * count * units < kManyUnits) {
+  } else if (!saves || slot.rows * count * units < kManyUnits) {
     run(join_history_kernel<Mover, 1, 2>, count);
   } else {
     run(join_history_kernel<Mover, 4, 2>, ceil_div(count, 4));

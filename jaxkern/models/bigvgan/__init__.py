@@ -1,8 +1,8 @@
-"""The BigVGAN vocoder's generator, its mel front end, its checkpoints, and serving."""
+"""The generator of BigVGAN and of HiFi-GAN, its mel front end, and its checkpoints."""
 
-from jaxkern.models.bigvgan.checkpoint import load, save
-from jaxkern.models.bigvgan.generator import Generator, init
+from jaxkern.models.bigvgan.generator import Generator, init, load
 from jaxkern.models.bigvgan.mel import mel_spectrogram
-from jaxkern.models.bigvgan.vocoder import Vocoder
+from jaxkern.models.bigvgan.saving import save
+from jaxkern.models.serving.vocoder import Vocoder
 
 __all__ = ["Generator", "Vocoder", "init", "load", "mel_spectrogram", "save"]

@@ -1,64 +1,56 @@
-"""What a `config.json` says about the generator: its layers, and their parameters' shapes."""
+"""What a `config.json` says about the generator: its layers, and their parameters' shapes.
 
-import json
+HiFi-GAN is the same network with a leaky ReLU for the Snake, and one more before each upsampling.
+"""
+
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from jaxkern._core.arguments import as_count, as_flag, check_choice
-
-Config = Mapping[str, Any]
+from jaxkern._core.arguments import as_count, as_flag, as_number, check_choice
+from jaxkern.models.config import Config, counts, entry, is_list
+from jaxkern.models.family import Parameter
 
 MAX_BRANCHES = 10_000  # the largest published generator has 72
-_MAX_PIECES = 1_000_000  # of JSON text
 _DILATIONS = "resblock_dilation_sizes"
-_ACTIVATION_REACH = 5  # steps to either side, through two 12-tap filters at twice the rate
+_SNAKE_REACH = 5  # steps to either side, through two 12-tap filters at twice the rate
+
+# Two values of `model_type`, and what transformers takes for granted with each.
+SPEECHT5, QWEN = "speecht5_hifigan", "qwen2_5_omni_bigvgan"
+_BLOCKS = {"resblock": "1", "resblock_kernel_sizes": [3, 7, 11], _DILATIONS: [[1, 3, 5]] * 3}
+_SPEECHT5 = _BLOCKS | {
+    "activation": "leaky_relu",
+    "normalize_before": True,
+    "sampling_rate": 16000,
+    "upsample_initial_channel": 512,
+    "upsample_rates": [4] * 4,
+    "upsample_kernel_sizes": [8] * 4,
+}
+_QWEN = _BLOCKS | {
+    "activation": "snakebeta",
+    "snake_logscale": True,
+    "use_tanh_at_final": False,
+    "use_bias_at_final": False,
+    "sampling_rate": 24000,
+    "upsample_initial_channel": 1536,
+    "upsample_rates": [5, 3, 2, 2, 2, 2],
+    "upsample_kernel_sizes": [11, 7, 4, 4, 4, 4],
+}
 
 
-def as_json(config: Config) -> dict[str, Any]:
-    """A copy that holds what `save` would write, and that later changes do not reach."""
-    _check_mapping(config)
-    pieces = json.JSONEncoder(default=as_builtin).iterencode(config)
-    text = "".join(islice(pieces, _MAX_PIECES))
-    if next(pieces, None):  # YAML's aliases can make a small file stand for a huge config
-        raise ValueError(f"the config is over the limit of about {_MAX_PIECES // 4} entries")
-    return json.loads(text)
-
-
-def as_builtin(value: Any) -> Any:
-    """JSON's `default`, for the containers of libraries such as OmegaConf."""
-    if isinstance(value, Mapping):
-        return dict(value)
-    if _is_list(value):
-        return list(value)
-    if isinstance(value, np.generic | np.ndarray):
-        return value.tolist()
-    raise TypeError(f"the config may hold only what JSON can, got {type(value).__name__}")
-
-
-def _is_list(value: Any) -> bool:
-    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
-
-
-def _check_mapping(config: Any) -> None:
-    if not isinstance(config, Mapping):
-        raise TypeError(f"config must be the dict in config.json, got {type(config).__name__}")
-
-
-def entry(config: Config, key: str) -> Any:
-    _check_mapping(config)
-    if key not in config:
-        raise ValueError(f"the config has no {key!r}")
-    return config[key]
-
-
-def counts(config: Config, *keys: str) -> list[int]:
-    return [as_count(f"the config's {key}", entry(config, key)) for key in keys]
+def with_defaults(config: Config) -> Config:
+    """In BigVGAN's own terms, whoever wrote it."""
+    kind = config.get("model_type")
+    if kind == SPEECHT5:
+        return {**_SPEECHT5, "num_mels": config.get("model_in_dim", 80), **config}
+    if kind == QWEN:
+        return {**_QWEN, "num_mels": config.get("mel_dim", 80), **config}
+    is_hifigan = not {"activation", "snake_logscale"} & config.keys()
+    return {**config, "activation": "leaky_relu"} if is_hifigan else config
 
 
 def frequency(config: Config, key: str) -> float | None:
@@ -111,11 +103,20 @@ class Architecture:
     """`first`; each stage's upsampling and the mean of its blocks; `last_activation`; `last`."""
 
     def __init__(self, config: Config) -> None:
-        kind = str(entry(config, "resblock"))
+        config = with_defaults(config)
+        kind, activation = str(entry(config, "resblock")), entry(config, "activation")
         check_choice("the config's resblock", kind, ("1", "2"))
-        check_choice("the config's activation", entry(config, "activation"), ("snake", "snakebeta"))
-        self.has_beta = config["activation"] == "snakebeta"
-        self.log_scale = as_flag("the config's snake_logscale", entry(config, "snake_logscale"))
+        check_choice("the config's activation", activation, ("snake", "snakebeta", "leaky_relu"))
+        self.has_snake, self.has_beta = activation != "leaky_relu", activation == "snakebeta"
+        self.log_scale = self.has_snake and as_flag(
+            "the config's snake_logscale", entry(config, "snake_logscale")
+        )
+        self.slope = as_number("the config's leaky_relu_slope", config.get("leaky_relu_slope", 0.1))
+        self.origin = config.get("model_type")
+        self.normalizes = self.origin == SPEECHT5 and as_flag(
+            "the config's normalize_before", config["normalize_before"]
+        )
+        ups = "upsampler.{}" if self.origin == SPEECHT5 else "ups.{}" + ".0" * self.has_snake
         self.ends_in_tanh, ends_in_bias, self.is_bounded = (
             as_flag(f"the config's {key}", config.get(key, True))
             for key in ("use_tanh_at_final", "use_bias_at_final", "apply_final_activation")
@@ -126,7 +127,7 @@ class Architecture:
         self.stages: list[tuple[Convolution, list[Block]]] = []
         sizes = _pairs(config, "resblock_kernel_sizes", _DILATIONS)
         upsamplings = _pairs(config, "upsample_rates", "upsample_kernel_sizes")
-        branches = sum(len(d) + 1 for _, d in sizes if _is_list(d))
+        branches = sum(len(d) + 1 for _, d in sizes if is_list(d))
         if len(upsamplings) * branches > MAX_BRANCHES:
             raise ValueError(f"the config is over the limit of {MAX_BRANCHES} blocks and dilations")
         for i, (rate, width) in enumerate(upsamplings):
@@ -134,7 +135,7 @@ class Architecture:
                 raise ValueError(
                     f"the config cannot halve {channels} channels at rate {rate} with width {width}"
                 )
-            up = Convolution(f"ups.{i}.0", channels, channels // 2, width, rate=rate)
+            up = Convolution(ups.format(i), channels, channels // 2, width, rate=rate)
             channels //= 2
             numbered = enumerate(sizes, i * len(sizes))
             blocks = [_block(f"resblocks.{n}", kind, channels, *size) for n, size in numbered]
@@ -158,25 +159,18 @@ class Architecture:
         """The samples for each frame."""
         return math.prod(up.rate or 1 for up, _ in self.stages)
 
-    @property
-    def sample_shape(self) -> tuple[int, ...]:
-        """A wave has an axis of channels only if it has several."""
-        return (self.last.outputs,) if self.last.outputs > 1 else ()
-
-    @property
-    def tail(self) -> int:
-        """The samples that odd overlaps add after a clip's last frame."""
-        steps = 0
-        for up, _ in self.stages:
-            steps = steps * (up.rate or 1) + up.extra_steps
-        return steps
+    def samples(self, frames: int) -> int:
+        """Odd overlaps add some after a clip's last frame."""
+        for up, _ in self.stages if frames else ():
+            frames = frames * (up.rate or 1) + up.extra_steps
+        return frames
 
     @property
     def context(self) -> int:
         """Follows the first and the last sample of frame 0 back to the frames that they read."""
 
         def reach(*layers: Convolution) -> int:  # each with the activation before it
-            return sum(_ACTIVATION_REACH + layer.padding for layer in layers)
+            return sum(_SNAKE_REACH * self.has_snake + layer.padding for layer in layers)
 
         first, last = -reach(self.last), self.hop - 1 + reach(self.last)
         for up, blocks in reversed(self.stages):
@@ -186,38 +180,27 @@ class Architecture:
             last = (last + widest + up.padding) // rate
         return max(-first, last) + self.first.padding
 
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Each parameter's shape, by its name in a checkpoint with the weight norm folded."""
-        shapes: dict[str, tuple[int, ...]] = {}
+    def parameters(self) -> dict[str, Parameter]:
+        found = {}
         for layer in self.layers():
             if isinstance(layer, Activation):
-                for name in ("alpha", "beta")[: 1 + self.has_beta]:
-                    shapes[f"{layer.name}.act.{name}"] = (layer.channels,)
+                start = Parameter((layer.channels,), fill=not self.log_scale, is_wide=True)
+                for name in ("alpha", "beta")[: self.has_snake + self.has_beta]:
+                    found[f"{layer.name}.act.{name}"] = start
                 continue
-            shapes[f"{layer.name}.weight"] = layer.weight_shape
+            fan_in = math.prod(layer.weight_shape[1:])
+            found[f"{layer.name}.weight"] = Parameter(layer.weight_shape, fan_in)
             if layer.has_bias:
-                shapes[f"{layer.name}.bias"] = (layer.outputs,)
-        return shapes
-
-    def check(self, params: Mapping[str, Any]) -> None:
-        """Raises unless `params` has exactly those names and shapes."""
-        wanted = self.shapes()
-        for name in wanted | dict(params):
-            if name not in params:
-                problem = "is missing"
-            elif name not in wanted:
-                problem = "has no place in it"
-            elif (shape := np.shape(params[name])) != wanted[name]:
-                problem = f"has shape {shape}, not {wanted[name]}"
-            else:
-                continue
-            raise ValueError(f"generator.params disagrees with its config: {name} {problem}")
+                found[f"{layer.name}.bias"] = Parameter((layer.outputs,), fan_in)
+        for name, fill in [("mean", 0), ("scale", 1)] if self.origin == SPEECHT5 else ():
+            found[name] = Parameter((self.first.inputs,), fill=fill, is_wide=True)
+        return found
 
 
 def _pairs(config: Config, key: str, other: str) -> list[tuple[int, Any]]:
     """Two lists side by side, of which the first holds counts."""
     left, right = entry(config, key), entry(config, other)
-    are_lists = _is_list(left) and _is_list(right)
+    are_lists = is_list(left) and is_list(right)
     if not are_lists or not 0 < len(left) == len(right):
         raise ValueError(
             f"the config's {key} and {other} must be lists of one length, got {left}, {right}"
@@ -227,7 +210,7 @@ def _pairs(config: Config, key: str, other: str) -> list[tuple[int, Any]]:
 
 
 def _block(name: str, kind: str, channels: int, width: int, dilations: Any) -> Block:
-    if width % 2 == 0 or not _is_list(dilations):
+    if width % 2 == 0 or not is_list(dilations):
         raise ValueError(
             f"each block needs an odd kernel size in resblock_kernel_sizes and a list in "
             f"{_DILATIONS}, got {width} and {dilations}"

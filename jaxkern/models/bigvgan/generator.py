@@ -1,39 +1,38 @@
-"""The generator as a pytree, and its random weights."""
+"""BigVGAN's and HiFi-GAN's generator as a model."""
 
-import json
-import math
-from collections import defaultdict
-from dataclasses import dataclass
+import os
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxkern import anti_alias_snake
+from jaxkern import accelerate, anti_alias_snake, kaiser_sinc_filter
 from jaxkern._core.arguments import as_float, as_integers, check_implementation
 from jaxkern._core.dtypes import arithmetic_dtype
 from jaxkern._core.primitive import Implementation
-from jaxkern.models.bigvgan.config import Architecture, Config, as_builtin, as_json
+from jaxkern.models.bigvgan.config import QWEN, SPEECHT5, Activation, Architecture, with_defaults
+from jaxkern.models.bigvgan.mel import mel_spectrogram
 from jaxkern.models.bigvgan.network import generate
-from jaxkern.models.bigvgan.weights import arrange
+from jaxkern.models.checkpoint.loader import load_model
+from jaxkern.models.config import Config, as_json, counts, section
+from jaxkern.models.family import Family, Parameter, Part
+
+_FILTER = kaiser_sinc_filter().astype(np.float32).reshape(1, 1, -1)
+
+# A stage's blocks are independent, so `accelerate` can run a layer of each in one launch.
+_accelerated = accelerate(generate)
 
 
-@jax.tree_util.register_pytree_with_keys_class
-@dataclass(eq=False, repr=False)
-class Generator:
+class Generator(Family):
     """A pytree whose leaves are `params`. Get one from `load` or `init`.
 
     Attributes:
         config: The dict in `config.json`.
         params: Arrays with the checkpoint's names and layouts, and the weight norm folded.
     """
-
-    config: dict[str, Any]
-    params: dict[str, Array]
 
     def __call__(
         self,
@@ -54,90 +53,101 @@ class Generator:
                 bfloat16, keep the weights in float32 and give it here. Gradients have the weights'.
             implementation: That of the activations. "xla" applies to the convolutions too.
         """
+        self.check()
         model = Architecture(self.config)
         params = {name: jnp.asarray(value) for name, value in self.params.items()}
-        model.check(params)
         if dtype is not None:
-            params = {name: p.astype(parameter_dtype(name, dtype)) for name, p in params.items()}
-        x = as_float("mel", mel).astype(params["conv_pre.weight"].dtype)
-        check_route(implementation, x.dtype)
+            kinds = model.parameters()
+            params = {name: p.astype(kinds[name].dtype(dtype)) for name, p in params.items()}
+        x = as_float("mel", mel)
+        _check_route(implementation, params["conv_pre.weight"].dtype)
         if x.ndim != 3 or x.shape[2] != model.first.inputs:
             raise ValueError(f"mel must be [B, frames, {model.first.inputs}], got shape {x.shape}")
-        counts = None if lengths is None else as_integers("lengths", lengths).clip(0, x.shape[1])
-        if counts is not None and counts.shape != x.shape[:1]:
-            raise ValueError(f"lengths must have shape {x.shape[:1]}, got {counts.shape}")
-        return generate(model, arrange(model, params), x, counts, implementation)
+        ends = None if lengths is None else as_integers("lengths", lengths).clip(0, x.shape[1])
+        if ends is not None and ends.shape != x.shape[:1]:
+            raise ValueError(f"lengths must have shape {x.shape[:1]}, got {ends.shape}")
+        f = generate if implementation == "xla" else _accelerated
+        return f(model, params, x, ends, implementation)
+
+    def encode(self, wave: ArrayLike) -> Array:
+        """`mel_spectrogram`, if the config says how its frames are made."""
+        if "n_fft" not in self.config:
+            raise ValueError("the config has no 'n_fft', so this model takes only frames")
+        return mel_spectrogram(wave, self.config)
 
     @property
     def context(self) -> int:
         """The frames on either side that reach one frame's samples."""
         return Architecture(self.config).context
 
-    def __repr__(self) -> str:
-        return f"Generator({len(self.params)} parameter arrays)"
+    @property
+    def frame(self) -> jax.ShapeDtypeStruct:
+        mels = Architecture(self.config).first.inputs
+        return jax.ShapeDtypeStruct((mels,), arithmetic_dtype(self.dtype))
 
-    def tree_flatten_with_keys(self) -> tuple[Any, str]:
-        config = json.dumps(self.config, sort_keys=True, default=as_builtin)
-        return [(jax.tree_util.GetAttrKey("params"), self.params)], config
+    @property
+    def sample_rate(self) -> int:
+        """It is the config's only if a frame becomes as many samples as it was made from."""
+        config, hop = with_defaults(self.config), Architecture(self.config).hop
+        if config.get("hop_size", hop) != hop:
+            raise ValueError(
+                f"the config's hop_size is {config['hop_size']!r}, but its upsample_rates multiply "
+                f"to {hop}, so the audio would play at the wrong speed; correct the config"
+            )
+        return counts(config, "sampling_rate")[0]
+
+    def samples(self, frames: int) -> int:
+        return Architecture(self.config).samples(frames)
 
     @classmethod
-    def tree_unflatten(cls, config: str, children: Any) -> "Generator":
-        return cls(json.loads(config), *children)
+    def find(cls, config: Config) -> Part | None:
+        kind, prefix = config.get("model_type"), "code2wav_bigvgan_model."
+        if kind == "qwen2_5_omni":
+            config, prefix = section(config, "token2wav_config"), f"token2wav.{prefix}"
+        if kind in ("qwen2_5_omni", "qwen2_5_omni_token2wav"):
+            return Part({**section(config, "bigvgan_config"), "model_type": QWEN}, prefix)
+        is_ours = kind in (SPEECHT5, QWEN) or any(key.startswith("resblock") for key in config)
+        return Part(config) if is_ours else None
+
+    @classmethod
+    def parameters(cls, config: Config) -> dict[str, Parameter]:
+        return Architecture(config).parameters()
+
+    @classmethod
+    def constants(cls, config: Config) -> dict[str, np.ndarray]:
+        model = Architecture(config)
+        return {
+            f"{layer.name}.{end}": _FILTER
+            for layer in model.layers()
+            if isinstance(layer, Activation) and model.has_snake
+            for end in ("upsample.filter", "downsample.lowpass.filter")
+        }
 
 
-def check_route(implementation: Implementation, dtype: DTypeLike) -> None:
+def load(
+    folder: str | os.PathLike[str],
+    *,
+    dtype: DTypeLike = jnp.float32,
+    config: Config | None = None,
+    prefix: str | None = None,
+    revision: str | None = None,
+) -> Generator:
+    """`models.load`, for a checkpoint that must hold a generator."""
+    return load_model(_identify, folder, dtype, config, prefix, revision)
+
+
+def init(key: Array, config: Config, *, dtype: DTypeLike = jnp.float32) -> Generator:
+    """`models.init`, for a generator. Its weights are as torch's, and alpha and beta are 1."""
+    return Generator.random(key, dict(_identify(as_json(config))[1].config), dtype)
+
+
+def _identify(config: Config) -> tuple[type[Generator], Part]:
+    return Generator, Generator.find(config) or Part(config)
+
+
+def _check_route(implementation: Implementation, dtype: DTypeLike) -> None:
     """With "ffi", raises unless the activations have their kernel on the default device."""
     check_implementation(implementation)
     if implementation == "ffi":
         probe = jax.jit(partial(anti_alias_snake, alpha=1.0, implementation="ffi"))
         probe.lower(jax.ShapeDtypeStruct((1, 1, 1), dtype))
-
-
-def parameter_dtype(name: str, dtype: DTypeLike) -> np.dtype:
-    """In half precision, alpha and beta stay float32."""
-    if not jnp.issubdtype(dtype, jnp.floating):
-        raise TypeError(f"dtype must be a floating-point type, got {dtype}")
-    dtype = jnp.result_type(dtype)
-    return arithmetic_dtype(dtype) if ".act." in name else dtype
-
-
-def init(key: Array, config: Config, *, dtype: DTypeLike = jnp.float32) -> Generator:
-    """A generator with torch's default random weights, and alpha and beta of 1.
-
-    Args:
-        key: A JAX random key.
-        config: The dict in a `config.json`.
-        dtype: Of the weights and the activations.
-    """
-    names, config = Architecture(config).shapes(), as_json(config)
-    params = _draw(key, json.dumps(config), parameter_dtype("weight", dtype))
-    return Generator(config, {name: params[name] for name in names})
-
-
-@partial(jax.jit, static_argnums=(1, 2))
-def _draw(key: Array, config: str, dtype: DTypeLike) -> dict[str, Array]:
-    """Each size of draw is a kernel to compile, so parameters of about one size share the largest.
-    The start of a long draw is what a short one would give."""
-    model = Architecture(json.loads(config))
-    shapes, params, groups = model.shapes(), {}, defaultdict(list)
-    keys = jax.random.split(key, len(shapes))
-    for index, (name, shape) in enumerate(shapes.items()):
-        if ".act." in name:
-            params[name] = jnp.full(shape, not model.log_scale, parameter_dtype(name, dtype))
-        else:
-            fan_in = math.prod(shapes[name.rpartition(".")[0] + ".weight"][1:])
-            size = math.prod(shape)
-            groups[max(size.bit_length(), 14) // 2].append((name, index, size, fan_in**-0.5))
-
-    def uniform(key: Array, bound: Array, size: int) -> Array:
-        return jax.random.uniform(key, (size,), minval=-bound, maxval=bound).astype(dtype)
-
-    for group in groups.values():
-        names, indices, sizes, bounds = zip(*group, strict=True)
-        rows = jax.vmap(partial(uniform, size=max(sizes)))(
-            keys[np.array(indices)], jnp.array(bounds)
-        )
-        flat = lax.optimization_barrier(rows.ravel())  # or XLA draws inside each slice's kernel
-        for row, (name, size) in enumerate(zip(names, sizes, strict=True)):
-            params[name] = flat[(start := row * max(sizes)) : start + size].reshape(shapes[name])
-    return params

@@ -8,7 +8,8 @@ from jax.typing import ArrayLike
 
 from jaxkern import mel_filters, spectrogram
 from jaxkern._core.dispatch import integers, jitted, operand
-from jaxkern.models.bigvgan.config import Config, counts, frequency
+from jaxkern.models.bigvgan.config import frequency
+from jaxkern.models.config import Config, counts
 
 
 @jitted(wave=operand, lengths=integers)

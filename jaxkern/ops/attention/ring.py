@@ -12,7 +12,7 @@ from jaxkern._core.parts import ALIGNMENT_BYTES
 from jaxkern._core.platforms import Hardware
 from jaxkern._core.unfused import unfused
 from jaxkern.ops.attention.formula import attend
-from jaxkern.ops.history.slot import Slot, SlotPrimitive
+from jaxkern.ops.history.slot import OLDEST, Slot, SlotPrimitive, count_steps, take_steps
 
 MAX_HEAD_BYTES = 512  # as in `RingAttentionArgs`
 # For each head of the keys. The kernel reads the ring again for every four, without tensor cores.
@@ -38,21 +38,19 @@ def _formula(
 ) -> list[Array]:
     kept, steps = slot.kept, q.shape[-3]
     new = lax.collapse(jnp.stack([k, v], -3), -3)
-    ring, oldest = slot.read(state, new.shape[-1]), slot.read_clock(clock, 2)
+    ring, oldest = slot.read(state, clock, new.shape[-1]), slot.read_clock(clock, OLDEST)
 
     def count(stop: int, start: int = 0) -> Array:
-        return jnp.expand_dims(jnp.arange(start, stop, dtype=jnp.int32), range(clock.ndim - 1))
+        return start + count_steps(clock, stop - start)
 
-    def take(signal: Array, indices: Array) -> Array:
-        return jnp.take_along_axis(signal, indices[..., None], -2, mode="promise_in_bounds")
-
-    in_order = take(ring, (oldest + count(kept)) % kept) if kept else ring
+    in_order = take_steps(ring, (oldest + count(kept)) % kept) if kept else ring
     is_inside = slot.is_inside(clock, kept + steps)
     window = jnp.where(is_inside[..., None], jnp.concatenate([in_order, new], -2), 0)
     window, state = lax.optimization_barrier((unfused(window), state))  # as in `join_history`
     if kept:
-        latest = slot.advance + (count(kept) - oldest - slot.advance) % kept
-        state = slot.write(state, take(window, latest))
+        advance = slot.own_advance(clock)
+        latest = advance + (count(kept) - oldest - advance) % kept
+        state = slot.write(state, clock, take_steps(window, latest))
 
     def block(start: int) -> Array:
         stop = min(start + BLOCK, steps)

@@ -21,7 +21,7 @@ from jaxkern.ops.conv.window import Window
 
 _ARRAYS: dict[str, Any] = {
     "x": operand,
-    "kernel": arguments.kernel_operand,
+    "kernel": operand,
     "input_activation": arguments.activation_operand,
     "bias": operand,
     "lengths": integers,
@@ -81,7 +81,7 @@ def conv1d(
     """
     stride, dilation = as_count("stride", stride), as_count("dilation", dilation)
     groups, after = as_count("groups", groups), as_activation(activation)
-    signal, weights, packed = arguments.check_shapes(x, kernel, groups)
+    signal, weights = arguments.check_shapes(x, kernel, groups)
     steps, reach = signal.shape[-2], (weights.shape[0] - 1) * dilation
     left, right = arguments.resolve_padding(padding, signal, reach, stride)
     is_same = isinstance(padding, str) and padding == "SAME"
@@ -89,7 +89,7 @@ def conv1d(
 
     # `jitted` has converted these two.
     before, residuals = cast(Any, input_activation), cast(Any, residual or ())
-    operands = Operands(signal, weights, bias, residuals, packed=packed)
+    operands = Operands(signal, weights, bias, residuals)
     if lengths is not None:
         lengths = as_lengths(lengths, signal)
         y_lengths = convolved_lengths(lengths, steps, stride, growth)

@@ -22,15 +22,10 @@ from jaxkern._core.dispatch import operand
 from jaxkern._core.sharding import gathered
 from jaxkern.ops.activations import Activation
 from jaxkern.ops.conv.folding import count_lines
-from jaxkern.ops.conv.kernels.anti_alias import PackedKernel
 from jaxkern.ops.conv.layer import swap_channels
 from jaxkern.ops.conv.snake import Snake
 
 Padding = int | tuple[int, int]
-
-
-def kernel_operand(name: str, value: Any) -> Any:
-    return value if isinstance(value, PackedKernel) else operand(name, value)
 
 
 def residual_operands(name: str, value: Any) -> tuple[Any, ...]:
@@ -75,9 +70,7 @@ def resolve_padding(padding: str | Padding, x: Array, reach: int, stride: int) -
     return {"SAME": (same // 2, same - same // 2), "VALID": (0, 0), "CAUSAL": (reach, 0)}[padding]
 
 
-def check_shapes(x: ArrayLike, kernel: Any, groups: int) -> tuple[Array, Array, Array | None]:
-    """x, the kernel, and any packed copy of it."""
-    kernel, packed = kernel if isinstance(kernel, PackedKernel) else (kernel, None)
+def check_shapes(x: ArrayLike, kernel: Any, groups: int) -> tuple[Array, Array]:
     x, kernel = as_array("x", x), as_array("kernel", kernel)
     if jnp.ndim(x) < 2:
         raise ValueError(f"x must be [..., T, in], got shape {x.shape}")
@@ -91,12 +84,12 @@ def check_shapes(x: ArrayLike, kernel: Any, groups: int) -> tuple[Array, Array, 
         )
     if kernel.shape[2] % groups:
         raise ValueError(f"groups={groups} must divide the outputs of kernel {kernel.shape}")
-    return x, kernel, packed
+    return x, kernel
 
 
 def check_transposed_shapes(x: ArrayLike, kernel: Any, groups: int) -> tuple[Array, Array]:
     """x, and the kernel in `conv1d`'s form."""
-    x, kernel, _ = check_shapes(x, kernel, 1)
+    x, kernel = check_shapes(x, kernel, 1)
     if x.shape[-1] % groups:
         raise ValueError(f"groups={groups} must divide the inputs of kernel {kernel.shape}")
     if groups == 1:

@@ -29,12 +29,12 @@ Members = Sequence[tuple[Operands, Layer]]
 TAKE_MEMBERS = dense.TARGET, dense.SNAKE_TARGET, anti_alias.TARGET, ANTI_ALIAS.full_name()
 
 
-class _JointPrimitive(ClipPrimitive):
+class JointPrimitive(ClipPrimitive):
     """Its parameters are the `layers`, and the `tree` that gives each one's `Operands`."""
 
     def __init__(self, name: str) -> None:
         def results(*avals: ShapedArray, **params: Any) -> Sequence[ShapedArray]:
-            return self.results(_members(avals, **params))
+            return self.results(members_of(avals, **params))
 
         super().__init__(name, formula=self._apart, results=results, platforms=CUDA_ALONE)
         ad.primitive_jvps[self] = partial(jvp_through, self._apart)
@@ -60,7 +60,7 @@ class _JointPrimitive(ClipPrimitive):
         return Weights([index for each in positions for index in each.weights])
 
     def lower(self, platform: str, ctx: Context, operands: Sequence[Any], /, **params: Any) -> Any:
-        members = _members(ctx.avals_in, params["layers"], params["tree"])
+        members = members_of(ctx.avals_in, params["layers"], params["tree"])
         try:
             hardware = self._find_hardware(platform, ctx, warn=False)
         except Uncovered:
@@ -73,10 +73,10 @@ class _JointPrimitive(ClipPrimitive):
     def _apart(
         self, *flat: Array, implementation: Implementation = None, **params: Any
     ) -> Sequence[Array]:
-        return self.apart(_members(flat, **params), implementation)
+        return self.apart(members_of(flat, **params), implementation)
 
 
-class _ResidualUnit(_JointPrimitive):
+class _ResidualUnit(JointPrimitive):
     """Two layers. The second has no x among its operands, since that is the first one's y."""
 
     def results(self, members: Members) -> Sequence[ShapedArray]:
@@ -93,10 +93,10 @@ class _ResidualUnit(_JointPrimitive):
         return takes and (not may_choose or residual_unit.pays(hardware, *members))
 
     def call(self, hardware: Hardware, /, *operands: Array, **params: Any) -> Sequence[Array]:
-        return residual_unit.call(*_members(operands, **params))
+        return residual_unit.call(*members_of(operands, **params))
 
 
-class _Branches(_JointPrimitive):
+class _Branches(JointPrimitive):
     """Independent layers, whose signals have one type. They are the members of one call."""
 
     def __init__(self, name: str) -> None:
@@ -116,11 +116,13 @@ class _Branches(_JointPrimitive):
         )
 
     def call(self, hardware: Hardware, /, *operands: Array, **params: Any) -> Sequence[Array]:
-        calls = [partial(call_layer, hardware, *member) for member in _members(operands, **params)]
+        calls = [
+            partial(call_layer, hardware, *member) for member in members_of(operands, **params)
+        ]
         return run_together(calls, TAKE_MEMBERS)
 
 
-def _members(flat: Sequence[Any], layers: Sequence[Layer], tree: Any) -> Members:
+def members_of(flat: Sequence[Any], layers: Sequence[Layer], tree: Any) -> Members:
     return list(zip(tree.unflatten(flat), layers, strict=True))
 
 

@@ -25,8 +25,8 @@ from jaxkern.ops.conv.layer import Operands
 from jaxkern.ops.conv.snake import Snake
 from jaxkern.ops.conv.window import Window
 from jaxkern.ops.history.slot import Slot, SlotPrimitive
+from jaxkern.ops.history.window_snake import per_channel
 from jaxkern.ops.snake import snake as apply_snake
-from jaxkern.ops.snake.arguments import as_parameter
 
 LEAVE_ROOM = dense.TARGET, dense.SNAKE_TARGET, anti_alias.TARGET, residual_unit.TARGET
 # The filter's kernel holds its taps in registers, and has no thread for each step.
@@ -49,12 +49,7 @@ def join_history(
         is_sole_reader: Whether nothing else reads x. A convolution that makes x then writes it
             straight into the window.
     """
-    parameters: Any = (
-        [snake.alpha, snake.alpha if snake.beta is None else snake.beta] if snake else []
-    )
-    parameters = [
-        jnp.broadcast_to(as_parameter("alpha", p, x, -1), x.shape[-1:]) for p in parameters
-    ]
+    parameters = per_channel(snake, x) if snake else []
     is_moved = x.dtype in (*KERNEL_FLOATS, jnp.complex64, jnp.int32)
     return _join_p(
         x, state, clock, *parameters, slot=slot, log_scale=snake and snake.log_scale,
@@ -97,12 +92,12 @@ def _join_formula(
     x: Array, state: Array, clock: Array, *snake: Array, slot: Slot, log_scale: Any, **_: Any
 ) -> list[Array]:
     x = apply_snake(x, *snake, log_scale=log_scale) if snake else x
-    window = jnp.concatenate([slot.read(state, x.shape[-1]), x], -2)
+    window = jnp.concatenate([slot.read(state, clock, x.shape[-1]), x], -2)
     is_inside = slot.is_inside(clock, window.shape[-2])[..., None]
     window = unfused(jnp.where(is_inside, window, jnp.zeros((), x.dtype)))
     # If any later loop read the old state, XLA would copy all of it before this update.
     window, state = lax.optimization_barrier((window, state))
-    return [window, slot.write(state, window[..., slot.advance : slot.advance + slot.kept, :])]
+    return [window, slot.write(state, clock, slot.next_history(window, clock))]
 
 
 def _filter_formula(

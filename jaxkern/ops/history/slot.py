@@ -19,8 +19,14 @@ from jaxkern._core.core_axes import Weights
 from jaxkern._core.custom_call import Uncovered, call_target
 from jaxkern._core.derivatives import jvp_through
 from jaxkern._core.platforms import Hardware
-from jaxkern._core.primitive import CUDA_ALONE, Context, Formula
+from jaxkern._core.primitive import CUDA_ALONE, KEEPS_OPS, Context, Formula
 from jaxkern._core.rowwise import RowwisePrimitive
+
+# What the clock says of a slot in each row: at which steps of the window the clip begins and ends,
+# and which step of a ring is the oldest. In a pool, the row's own advance follows, and then its row
+# of the state.
+BEGIN, END, OLDEST, ADVANCE, ROW = range(5)
+_STATE, _CLOCK = 1, 2  # operands
 
 
 @dataclass(frozen=True)
@@ -29,31 +35,58 @@ class Slot:
 
     Attributes:
         offset: The elements of a row's state that come before those steps.
-        advance: By how many steps the next chunk's window starts later.
-        reading: Where the clock says at which step of the window the row's clip begins. It then
-            says where it ends, and which step of a ring is the oldest.
+        advance: By how many steps the next chunk's window starts later. In a pool, it is the most.
+        reading: Where its readings start in the clock.
+        is_pooled: Whether the state is `[any rows, size]`, of which each row of the chunk has one.
     """
 
     offset: int
     kept: int
     advance: int
     reading: int
+    is_pooled: bool = False
 
-    def read(self, state: Array, width: int) -> Array:
-        flat = lax.slice_in_dim(state, self.offset, self.offset + self.kept * width, axis=-1)
-        return flat.reshape(*state.shape[:-1], self.kept, width)
+    def read(self, state: Array, clock: Array, width: int) -> Array:
+        columns = slice(self.offset, self.offset + self.kept * width)
+        if self.is_pooled:
+            flat = state.at[clock[..., self.reading + ROW], columns].get(mode="clip")
+        else:
+            flat = state[..., columns]
+        return flat.reshape(*clock.shape[:-1], self.kept, width)
 
-    def write(self, state: Array, steps: Array) -> Array:
-        return lax.dynamic_update_slice_in_dim(state, lax.collapse(steps, -2), self.offset, -1)
+    def write(self, state: Array, clock: Array, steps: Array) -> Array:
+        flat = lax.collapse(steps, -2)
+        if not self.is_pooled:
+            return lax.dynamic_update_slice_in_dim(state, flat, self.offset, -1)
+        place = clock[..., self.reading + ROW], slice(self.offset, self.offset + flat.shape[-1])
+        return state.at[place].set(flat, mode="drop", wrap_negative_indices=False)
 
     def read_clock(self, clock: Array, index: int) -> Array:
         """`[..., 1]`."""
         return lax.slice_in_dim(clock, self.reading + index, self.reading + index + 1, axis=-1)
 
+    def own_advance(self, clock: Array) -> Array | int:
+        return self.read_clock(clock, ADVANCE) if self.is_pooled else self.advance
+
+    def next_history(self, window: Array, clock: Array) -> Array:
+        """The steps that the next window starts with."""
+        if not self.is_pooled:
+            return window[..., self.advance : self.advance + self.kept, :]
+        return take_steps(window, self.own_advance(clock) + count_steps(clock, self.kept))
+
     def is_inside(self, clock: Array, steps: int) -> Array:
         """For each step of the window, whether it is in the row's clip."""
-        step = lax.broadcasted_iota(jnp.int32, (*[1] * (clock.ndim - 1), steps), clock.ndim - 1)
-        return (self.read_clock(clock, 0) <= step) & (step < self.read_clock(clock, 1))
+        step = count_steps(clock, steps)
+        return (self.read_clock(clock, BEGIN) <= step) & (step < self.read_clock(clock, END))
+
+
+def count_steps(clock: Array, steps: int) -> Array:
+    """`arange`, with the clock's rank."""
+    return lax.broadcasted_iota(jnp.int32, (*[1] * (clock.ndim - 1), steps), clock.ndim - 1)
+
+
+def take_steps(signal: Array, indices: Array) -> Array:
+    return jnp.take_along_axis(signal, indices[..., None], -2, mode="clip")
 
 
 class SlotPrimitive(RowwisePrimitive):
@@ -78,7 +111,21 @@ class SlotPrimitive(RowwisePrimitive):
         return x.update(weak_type=False)
 
     def weights(self, **params: Any) -> Weights:
-        return Weights(self._weights)
+        return Weights([*self._weights, *[_STATE] * params["slot"].is_pooled])
+
+    def __call__(self, *operands: Array, **params: Any) -> Sequence[Array]:
+        with KEEPS_OPS(params["slot"].is_pooled or KEEPS_OPS.value):  # `_batch` must see a pool
+            return super().__call__(*operands, **params)
+
+    def _batch(
+        self, vmap: Any, operands: Sequence[Array], dims: Sequence[int | None], /, **params: Any
+    ) -> tuple[Sequence[Array], list[int | None]]:
+        """The innermost `vmap` is over the chunk's rows, which all update one pool."""
+        if not params["slot"].is_pooled or all(dim is None for dim in dims):
+            return super()._batch(vmap, operands, dims, **params)
+        if operands[_CLOCK].ndim - (dims[_CLOCK] is not None) > 1:
+            return self.batch_apart(operands, dims, **params), [0, 0]
+        return self.batch(vmap, operands, dims, **params), [0, None]
 
     def pays(self, hardware: Hardware, /, *avals: ShapedArray, **params: Any) -> bool:
         return avals[0].size != 0
@@ -92,18 +139,18 @@ class SlotPrimitive(RowwisePrimitive):
         self, y: Any, *operands: Array, slot: Slot, **attributes: Any
     ) -> Sequence[Array]:
         """With the leading axes as one. If `in_place`, y takes the first operand's buffer."""
-        leading = operands[1].shape[:-1]
+        leading, shared = operands[_CLOCK].shape[:-1], self.weights(slot=slot).operands
 
         def as_rows(shape: Sequence[Any]) -> tuple[Any, ...]:
             return math.prod(leading), *shape[len(leading) :]
 
         arrays = [
-            each if index in self._weights else each.reshape(as_rows(each.shape))
+            each if index in shared else each.reshape(as_rows(each.shape))
             for index, each in enumerate(operands)
         ]
-        types = [jax.ShapeDtypeStruct(as_rows(y.shape), y.dtype), arrays[1]]
+        types = [jax.ShapeDtypeStruct(as_rows(y.shape), y.dtype), arrays[_STATE]]
         updates = ((0, 0), (1, 1)) if attributes.get("in_place") else ((1, 1),)
         results = call_target(
             self.target_name, types, *arrays, updates=updates, **asdict(slot), **attributes
         )
-        return [results[0].reshape(y.shape), results[1].reshape(operands[1].shape)]
+        return [results[0].reshape(y.shape), results[1].reshape(operands[_STATE].shape)]

@@ -298,7 +298,7 @@ def _read_ours(node: Node) -> Convolution:
         origin=node, kernel=View.of(operands.kernel), window=layer.window, groups=layer.groups,
         precision=layer.precision, implementation=node.params["implementation"],
         prologue=prologue, bias=operands.bias, activation=layer.activation,
-        residuals=tuple(map(View.of, operands.residuals)), scale=layer.scale,
+        residuals=tuple(View.of(each).before() for each in operands.residuals), scale=layer.scale,
         rest=operands._replace(x=None, kernel=None, bias=None, residuals=(), alpha=None, beta=None),
     )  # fmt: skip
 

@@ -4,7 +4,7 @@ A program often derives each from a weight, by an exponential or a conversion. X
 kernel for every layer, which on a short clip takes a sixth of the layer's own time.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -44,20 +44,26 @@ class _Parameters:
         return list(lax.split(lax.optimization_barrier(jnp.concatenate(wide)), sizes))
 
 
-def join_snake_parameters(graph: Graph) -> None:
+def prepared_layers(graph: Graph, inputs: Callable[[Any], Sequence[Value]]) -> list[Node]:
+    """The nodes whose op has such inputs, if all of those are known before any layer runs."""
     after_a_layer: set[Node | None] = set()
     nodes = []
     for node in graph:
         if node.eqn.effects:  # whose order must hold
-            return
+            return []
         if node.op or any(value.node in after_a_layer for value in node.inputs):
             after_a_layer.add(node)
-        inputs = _computed_inputs(node.op)
-        if inputs and not any(value.node in after_a_layer for value in inputs):
+        values = inputs(node.op)
+        if values and not any(value.node in after_a_layer for value in values):
             nodes.append(node)
-    layers: Any = [node.op for node in nodes]
-    if len(nodes) < MIN_LAYERS or any(node.eqn.ctx != nodes[0].eqn.ctx for node in nodes):
+    is_alike = all(node.eqn.ctx == nodes[0].eqn.ctx for node in nodes)
+    return nodes if len(nodes) >= MIN_LAYERS and is_alike else []
+
+
+def join_snake_parameters(graph: Graph) -> None:
+    if not (nodes := prepared_layers(graph, _computed_inputs)):
         return
+    layers: Any = [node.op for node in nodes]
 
     def vector_type(layer: Any) -> Any:
         avals = [value.aval for value in layer.prologue.inputs]

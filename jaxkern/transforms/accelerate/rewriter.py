@@ -10,7 +10,9 @@ import jax
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from jaxkern._core.arguments import is_concrete
+from jaxkern._core.primitive import KEEPS_OPS
 from jaxkern.transforms.accelerate import anti_alias, convolution, joint, product
+from jaxkern.transforms.accelerate.layouts import join_kernel_layouts
 from jaxkern.transforms.accelerate.parameters import join_snake_parameters
 from jaxkern.transforms.accelerate.report import Reporter
 from jaxkern.transforms.graph import Graph, Node, Value, bind, rewrite
@@ -49,12 +51,15 @@ class Rewriter:
 
     def _rewritten(self, graph: Graph) -> Graph | None:
         """None if no rule applies."""
-        # A report leaves out the two passes that would change no row, but only their order.
         graph.apply(*RULES)
+        # A report leaves out the passes that would change no row, but only their order. And a
+        # transform that reads this program needs each layer on its own.
         if not self._reporter:
             join_snake_parameters(graph)
-        graph.apply(joint.fuse_residual_unit)
-        if not self._reporter:
+            join_kernel_layouts(graph)
+        if not KEEPS_OPS.value:
+            graph.apply(joint.fuse_residual_unit)
+        if not (self._reporter or KEEPS_OPS.value):
             joint.join_branches(graph)
         for node in graph:
             if self._reporter:

@@ -11,15 +11,17 @@ from jax import Array
 from jax.core import ShapedArray
 from jax.typing import ArrayLike
 
-from jaxkern._core.arguments import as_array, as_count, as_lengths
+from jaxkern._core.arguments import as_array, as_count, as_integers
 from jaxkern._core.dispatch import INLINE, integers, operand
 from jaxkern._core.sharding import mesh_of, spec_of
 from jaxkern.transforms.accelerate import accelerate
+from jaxkern.transforms.streaming.clock import Turn
 from jaxkern.transforms.streaming.plan import Plan
 from jaxkern.transforms.streaming.reader import Reader
-from jaxkern.transforms.streaming.run import State, run_chunk
+from jaxkern.transforms.streaming.run import State, run_chunk, run_in_pool
 from jaxkern.transforms.streaming.signal import Signal, Timing
 from jaxkern.transforms.streaming.tracing import trace_network
+from jaxkern.transforms.tracing import is_array, join_arrays, split_arrays
 
 
 def streaming(f: Callable[[Any, Array], Array], params: Any, frame: Any) -> "Stream":
@@ -43,7 +45,7 @@ def streaming(f: Callable[[Any, Array], Array], params: Any, frame: Any) -> "Str
     """
     if not callable(f):
         raise TypeError(f"streaming takes a function, got {type(f).__name__}")
-    if not _is_array(frame):
+    if not is_array(frame):
         raise TypeError(f"frame must be the jax.ShapeDtypeStruct of x[0, 0], got {frame!r}")
     return Stream(f, params, frame)
 
@@ -57,6 +59,7 @@ class Stream:
         rate: The steps of the result for each frame. It is an int, or else a `Fraction`.
         delay: In steps of the result. It is the least possible.
         period: A chunk's frames must be a multiple of this.
+        result: The `jax.ShapeDtypeStruct` of one step of the result.
     """
 
     def __init__(self, f: Callable[[Any, Array], Array], params: Any, frame: Any) -> None:
@@ -65,13 +68,14 @@ class Stream:
         self._step = jax.jit(self._checked_step, static_argnums=0, inline=INLINE)
 
         def measure(arrays: list[Array]) -> None:
-            plan = self._plan(_join(others, arrays), self._frame)
+            plan = self._plan(join_arrays(others, arrays), self._frame)
             rate = plan.y.timing.rate
             self.rate: int | Fraction = int(rate) if rate.denominator == 1 else rate
             self.delay, self.period, self._state = plan.delay, plan.clock.period, plan.state
-            self._memories = list(plan.memories.values())
+            self.result = jax.ShapeDtypeStruct(plan.y.aval.shape[2:], plan.y.aval.dtype)
+            self._memories, self._lengths = list(plan.memories.values()), plan.y.timing.lengths
 
-        others, arrays = _split(params)
+        others, arrays = split_arrays(params)
         jax.eval_shape(measure, [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in arrays])
 
     def __repr__(self) -> str:
@@ -91,6 +95,9 @@ class Stream:
         x: ArrayLike,
         reset: ArrayLike | None = None,
         lengths: ArrayLike | None = None,
+        *,
+        rows: ArrayLike | None = None,
+        counts: ArrayLike | None = None,
     ) -> tuple[State, Array]:
         """The new state, and the next `n * rate` steps of each row. Under `jit`, donate the state.
 
@@ -101,24 +108,35 @@ class Stream:
             reset: A bool for each row: whether a new stream starts there with this chunk.
             lengths: The real frames in each row. Fewer than n ends its stream. Later steps then
                 give what is left of the result, whatever x holds.
+            rows: For each row of x, its own row of the state. The others idle, at no cost. An index
+                outside the state marks a row of x as padding, which gives zeros.
+            counts: For each row of x, the frames that take the place of n: a multiple of `period`
+                from 0 to n. Its result has `count * rate` steps, and then zeros.
         """
-        others, arrays = _split(params)
+        others, arrays = split_arrays(params)
         reset = None if reset is None else operand("reset", reset)
-        lengths = None if lengths is None else integers("lengths", lengths)
-        return self._step(others, arrays, state, operand("x", x), reset, lengths)
+        given = {"lengths": lengths, "rows": rows, "counts": counts}
+        vectors = {name: integers(name, each) for name, each in given.items() if each is not None}
+        return self._step(others, arrays, state, operand("x", x), reset, vectors)
+
+    def length(self, frames: int) -> int:
+        """The steps of `f`'s result for a clip of so many frames."""
+        periods = max(frames - len(self._lengths) + self.period, 0) // self.period
+        skipped = periods * self.period
+        return int(self._lengths[frames - skipped]) + int(skipped * self.rate)
 
     def _checked_step(
-        self, others: Any, arrays: list[Array], state: State, x: Array, reset: Any, lengths: Any
+        self, others: Any, arrays: list[Array], state: State, x: Array, reset: Any, vectors: Any
     ) -> tuple[State, Array]:
         self._check_chunk(x := as_array("x", x))
         rows, frames = x.shape[:2]
-        _check_state(state, rows, self._state)
+        held = len(jax.tree.leaves(state)[0]) if "rows" in vectors and state else rows
+        _check_state(state, held, self._state)
         reset = jnp.zeros(rows, bool) if reset is None else as_array("reset", reset)
         if (reset.shape, reset.dtype) != ((rows,), bool):
             raise ValueError(f"reset must be bool[{rows}], got {jax.typeof(reset).str_short()}")
-        lengths = jnp.full(rows, frames, jnp.int32) if lengths is None else lengths
-        of_rows = state, x, reset, as_lengths(lengths, x, x.ndim - 1)
-        return _on_each_shard(partial(self._run, others), arrays, of_rows)
+        turns = _turns(reset, vectors, frames, self.period, held)
+        return _on_each_shard(partial(self._run, others), arrays, (state, x, turns))
 
     def _check_chunk(self, x: Array) -> None:
         if x.ndim < 2 or x.shape[2:] != self._frame.shape:
@@ -137,13 +155,15 @@ class Stream:
         x = jax.typeof(of_rows[1])
         sharding = x.sharding.update(spec=jax.P(*[None] * (x.ndim - 2)))
         frame = x.update(shape=x.shape[2:], sharding=sharding, weak_type=False)
-        plan = self._plan(_join(others, arrays), frame)
+        plan = self._plan(join_arrays(others, arrays), frame)
         if (plan.state, list(plan.memories.values())) != (self._state, self._memories):
             raise ValueError(
                 "these params need another state than those that `streaming` was given. "
                 "Call it again with these."
             )
         plan.check_frames(x.shape[1])
+        if of_rows[2].row is not None:
+            return accelerate(partial(run_in_pool, plan))(*of_rows)
         return accelerate(jax.vmap(partial(run_chunk, plan)))(*of_rows)
 
     def _plan(self, params: Any, frame: ShapedArray) -> Plan:
@@ -159,20 +179,23 @@ class Stream:
         return Plan(x, y, reader.rates)
 
 
-def _is_array(value: Any) -> bool:
-    return hasattr(value, "shape") and hasattr(value, "dtype")
+def _turns(reset: Array, vectors: dict[str, Any], frames: int, period: int, held: Any) -> Turn:
+    """`vectors` are those of `lengths`, `rows` and `counts` that were given."""
 
+    def read(name: str, default: Array, least: int, most: Any) -> Array:
+        vector = as_integers(name, vectors.get(name, default))
+        if vector.shape != reset.shape:
+            raise ValueError(f"{name} must have shape {reset.shape}, got {vector.shape}")
+        return vector.clip(least, most).astype(jnp.int32)
 
-def _split(params: Any) -> tuple[Any, list[Any]]:
-    """What is not an array, such as a layer's activation, and the arrays."""
-    leaves, tree = jax.tree.flatten(params)
-    others = tuple(None if _is_array(leaf) else leaf for leaf in leaves)
-    return (tree, others), list(filter(_is_array, leaves))
-
-
-def _join(others: Any, arrays: list[Any]) -> Any:
-    (tree, leaves), remaining = others, iter(arrays)
-    return tree.unflatten(next(remaining) if leaf is None else leaf for leaf in leaves)
+    whole = jnp.full(reset.shape, frames, jnp.int32)
+    lengths = read("lengths", whole, 0, frames)
+    if vectors.keys() <= {"lengths"}:
+        return Turn(reset, lengths)
+    rows = read("rows", jnp.arange(reset.shape[0], dtype=jnp.int32), -1, held)
+    is_held = (rows >= 0) & (rows < held)
+    counts = jnp.where(is_held, read("counts", whole, 0, frames) // period * period, 0)
+    return Turn(reset | ~is_held, lengths, counts, jnp.where(is_held, rows, held))
 
 
 def _check_state(state: Any, rows: int, types: dict[str, Any]) -> None:
@@ -187,6 +210,10 @@ def _on_each_shard(f: Callable[[Any, Any], Any], weights: Any, of_rows: Any) -> 
     avals = list(map(jax.typeof, jax.tree.leaves((of_rows, weights))))
     if not (mesh := mesh_of(avals)).explicit_axes:
         return f(weights, of_rows)
+    if of_rows[2].row is not None:
+        raise NotImplementedError(
+            "`rows` and `counts` are for one device's state. On a mesh, call `step` in shard_map."
+        )
     specs = (spec_of(jax.typeof(each))[0] for each in jax.tree.leaves(of_rows))
     rows = jax.P(next(filter(None, specs), None))
     with jax.sharding.use_abstract_mesh(mesh):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +14,6 @@ from jax.typing import DTypeLike
 from jaxkern.transforms.streaming.signal import Span, Timing
 
 EPOCH = 2**20  # steps. Past that, float32 is too coarse for the angle of a position.
-READINGS = 3  # for each slot
 MAX_STEPS = 2**29  # of any signal, in a chunk or in the horizon
 
 
@@ -60,21 +60,40 @@ class ClockLayout:
         return 2 + len(self.slots) + 2 * len(self.rates)
 
 
-class Clock:
-    """For one chunk of so many `frames`, of which the first `length` are real."""
+class Turn(NamedTuple):
+    """What a step is told of one row. The last two are for a state that is a pool.
 
-    def __init__(
-        self, layout: ClockLayout, state: Array, frames: int, reset: Array, length: Array
-    ) -> None:
-        self._layout, self.frames = layout, frames
-        state = jnp.where(reset, 0, state)
+    Attributes:
+        length: The real frames.
+        advance: The frames by which the row advances, where that need not be the whole chunk.
+        row: Its place in the state.
+    """
+
+    reset: Array
+    length: Array
+    advance: Array | None = None
+    row: Array | None = None
+
+
+class Clock:
+    """For one chunk of so many `frames`."""
+
+    def __init__(self, layout: ClockLayout, state: Array, frames: int, turn: Turn) -> None:
+        self._layout, self.frames, self._row = layout, frames, turn.row
+        self._count: Any = frames if turn.advance is None else turn.advance
+        state = jnp.where(turn.reset, 0, state)
         self._position, total = state[0], state[1] - 1
-        self._has_ended = (total >= 0) | (length < frames)
+        self._has_ended = (total >= 0) | (turn.length < self._count)
         # An open stream emits only steps that would exist if it ended with this chunk.
-        self._total = jnp.where(total >= 0, total, self._position + length.clip(0, frames))
+        length = turn.length.clip(0, self._count)
+        self._total = jnp.where(total >= 0, total, self._position + length)
         self._oldest, counts = jnp.split(state[2:], [len(layout.slots)])
         self._counts = counts.reshape(-1, 2)
         self.positions = cache(self._positions)
+
+    @property
+    def is_pooled(self) -> bool:
+        return self._row is not None
 
     @property
     def real_frames(self) -> Array:
@@ -86,25 +105,34 @@ class Clock:
         begin, end = self._bounds([timing], [span.lag])
         return begin[0], end[0]
 
+    def advances(self, rates: Sequence[Fraction]) -> Any:
+        """The steps by which this row's signals of those rates move on."""
+        period = self._layout.period
+        return self._count // period * _integers([period * rate for rate in rates])
+
     def readings(self) -> Array:
-        """For each slot in turn: its bounds, and the oldest step of its ring."""
+        """`[slots, readings]`, in the order that a `Slot` reads them."""
         timings, lags, _ = zip(*self._layout.slots, strict=True)
-        return jnp.stack([*self._bounds(timings, lags), self._oldest], 1).ravel()
+        columns = [*self._bounds(timings, lags), self._oldest]
+        if self._row is not None:
+            advances = self.advances([timing.rate for timing in timings])
+            columns += [advances, jnp.broadcast_to(self._row, advances.shape)]
+        return jnp.stack(columns, 1)
 
     def next_state(self) -> Array:
         layout = self._layout
         excess = jnp.maximum(self._total - layout.horizon, 0) // layout.period * layout.period
-        position = jnp.minimum(self._position + self.frames - excess, layout.drained)
+        position = jnp.minimum(self._position + self._count - excess, layout.drained)
         total = jnp.where(self._has_ended, self._total - excess + 1, 0)
         parts = [position[None], total[None]]
         # Under `shard_map`, an empty constant crashes the compiler of JAX 0.11.
         if layout.slots:
-            advances = _integers([timing.steps(self.frames) for timing, _, _ in layout.slots])
+            advances = self.advances([timing.rate for timing, _, _ in layout.slots])
             sizes = _integers([max(kept, 1) for _, _, kept in layout.slots])
             parts.append((self._oldest + advances) % sizes)
         if layout.rates:
             epochs, offsets = self._counts.T
-            offsets += _integers([self.frames * rate for rate in layout.rates])
+            offsets += self.advances(layout.rates)
             parts.append(jnp.stack([epochs + offsets // EPOCH, offsets % EPOCH], 1).ravel())
         return jnp.concatenate(parts)
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,20 +14,21 @@ from jax import Array, lax
 from jaxkern._core.broadcasting import with_size
 from jaxkern.ops.activations import activate
 from jaxkern.ops.conv.guarded import lax_convolution
-from jaxkern.ops.conv.kernels import anti_alias, dense
+from jaxkern.ops.conv.kernels import dense
+from jaxkern.ops.conv.kernels.layout import BOX
 from jaxkern.ops.conv.separate import combine
 from jaxkern.ops.conv.snake import Snake
 from jaxkern.ops.conv.window import Window
 from jaxkern.ops.history import MAX_FILTER_TAPS, can_filter, filter_history, join_history
-from jaxkern.ops.snake import anti_alias_snake
+from jaxkern.ops.history.window_snake import REACH, window_snake
 from jaxkern.transforms.accelerate.convolution import OURS, Convolution
 from jaxkern.transforms.accelerate.views import TIME, View
 from jaxkern.transforms.graph import Node, Value
-from jaxkern.transforms.streaming.anti_alias import DEFAULT_WINDOW, in_our_layout, with_own_edges
+from jaxkern.transforms.streaming.anti_alias import DEFAULT_WINDOW
 from jaxkern.transforms.streaming.pointwise import each_step, pointwise
 from jaxkern.transforms.streaming.resizing import fixed_start, padding_for, steps_if_empty
 from jaxkern.transforms.streaming.run import Chunk
-from jaxkern.transforms.streaming.signal import Memory, Signal, Span, windowed
+from jaxkern.transforms.streaming.signal import Memory, Signal, Span, Stage, windowed
 from jaxkern.transforms.streaming.timeline import Unstreamable, time_axis
 
 
@@ -97,10 +99,8 @@ def _scaled(y: Array, scale: float) -> Array:
 def _along_time(x: Signal, sums: _Sums) -> Signal:
     layer, prologue = sums.layer, sums.prologue
     if isinstance(prologue, Snake) and prologue.anti_alias:
-        if _takes_anti_aliased(layer):
-            return _after_anti_aliased(x, sums)
-        x, sums = _anti_aliased(x, layer, prologue), sums.changed(prologue=None)
-    elif prologue and not isinstance(prologue, Snake) and not prologue.keeps_zero:
+        return _after_anti_aliased(x, sums.changed(prologue=None), prologue)
+    if prologue and not isinstance(prologue, Snake) and not prologue.keeps_zero:
         (x,) = pointwise(lambda _, array: [activate(array, prologue)], [x], [x.aval])
         sums = sums.changed(prologue=None)
 
@@ -114,23 +114,25 @@ def _along_time(x: Signal, sums: _Sums) -> Signal:
         if isinstance(sums.prologue, Snake) and _has_snake_apart(layer):
             return _keeping(x, sums, kept, _after_snake, options)
 
-    line = _steps_in_line(layer) if kept > 0 else 1
-
-    def needs(span: Span) -> Span:
-        lag, delay = span.before(w)
-        return Span(lag + (delay - lag) % line, delay)
-
+    needs = partial(_in_whole_lines, layer) if kept > 0 else lambda span: span.before(w)
     # A narrow layer multiplies some neighbouring steps by zeros, so those must not be NaN.
     is_one_step = (w.taps, w.before, timing.size) == (1, 0, x.timing.size)
+    is_finite = bool(x.stage and x.stage.is_finite)
+    is_wide = min(layer.kernel.shape(3)[1:]) > 2 * BOX
+    needs_zeros = not (is_one_step and (is_finite or is_wide))
+    options["is_finite"] = needs_zeros or is_finite
     return windowed(
         x, w, sums.aval, lambda chunk, array, w: sums(array, chunk.steps, window=w), needs=needs,
-        needs_zeros=not (is_one_step and x.stage and x.stage.is_finite), takes_more=True, **options,
+        needs_zeros=needs_zeros, takes_more=True, **options,
     )  # fmt: skip
 
 
-def _steps_in_line(layer: Convolution) -> int:
-    """That its kernel folds together. It would copy a window that does not fill its last line."""
-    return dense.fastest_layout(*layer.types()).x_steps if layer.has_dense_kernel else 1
+def _in_whole_lines(layer: Convolution, span: Span) -> Span:
+    """What the layer reads for that span. Its kernel may fold several steps into a line, and would
+    copy a window that does not fill the last."""
+    line = dense.fastest_layout(*layer.types()).x_steps if layer.has_dense_kernel else 1
+    lag, delay = span.before(layer.window)
+    return Span(lag + (delay - lag) % line, delay)
 
 
 def _steps_if_empty(layer: Convolution, x: Signal, size: Any) -> int | None:
@@ -202,36 +204,33 @@ def _filter(sums: _Sums, chunk: Chunk, x: Array, w: Window) -> Array:
     return _resized(layer.y, len(y)).from_ours(jnp.expand_dims(y, range(layer.rank - 2)))
 
 
-def _takes_anti_aliased(layer: Convolution) -> bool:
-    operands, spec = layer.types()
-    keeps_length = (
-        spec.length == operands.x.shape[TIME] and 0 <= layer.window.before <= layer.window.reach
-    )
-    return keeps_length and anti_alias.takes(operands, replace(spec, activation=layer.activation))
+def _after_anti_aliased(x: Signal, sums: _Sums, snake: Snake) -> Signal:
+    """Only x has a history. The Snake runs again on the steps that the convolution reaches back to,
+    which takes less than keeping those too."""
+    layer, w = sums.layer, sums.layer.window
 
+    def needs(span: Span) -> Span:
+        lag, delay = _in_whole_lines(layer, span)
+        return Span(lag + REACH, delay - REACH)
 
-def _after_anti_aliased(x: Signal, sums: _Sums) -> Signal:
-    layer, up = sums.layer, DEFAULT_WINDOW.upsampling
-
-    def f(array: Array, length: Array) -> Array:
-        lengths = jnp.broadcast_to(length, layer.x.shape(layer.rank)[:TIME])
-        ends = Value(jax.typeof(lengths), known=lengths)
-        rest = layer.rest._replace(x_lengths=ends, y_lengths=ends)
-        return sums(array, array.shape[x.axis], rest=rest)
-
-    taps = DEFAULT_WINDOW.taps + up * layer.window.reach
-    before = DEFAULT_WINDOW.before + up * layer.window.before
-    return with_own_edges(x, replace(DEFAULT_WINDOW, taps=taps, before=before), sums.aval, f)
-
-
-def _anti_aliased(x: Signal, layer: Convolution, snake: Snake) -> Signal:
-    def f(array: Array, lengths: Array) -> Array:
-        return anti_alias_snake(
-            array, snake.alpha, snake.beta, log_scale=snake.log_scale, lengths=lengths,
-            implementation=layer.implementation,
+    def run(chunk: Chunk, array: Array) -> list[Array]:
+        lag, delay = _in_whole_lines(layer, chunk.span)
+        ours = layer.x.holding(array).to_ours(array, layer.rank)
+        steps = range(chunk.source.lag - lag, ours.shape[TIME] + chunk.source.delay - delay)
+        clock, reading = chunk.readings()
+        activated = window_snake(
+            ours, jnp.broadcast_to(clock, (*ours.shape[:TIME], len(clock))), snake,
+            reading=reading, steps=steps, implementation=layer.implementation,
         )  # fmt: skip
+        window = replace(w, before=chunk.span.lag * w.stride + w.before - lag * w.upsampling)
+        on_ours = sums.changed(x=View.of(Value(jax.typeof(activated))))
+        return [on_ours(activated, chunk.steps, window=window)]
 
-    return with_own_edges(x, DEFAULT_WINDOW, x.aval, in_our_layout(f, layer.x, layer.x, layer.rank))
+    size = sums.aval.shape[time_axis(sums.aval.shape)]
+    timing = x.timing.after(DEFAULT_WINDOW, x.timing.size).after(w, size)
+    timing = timing.unless_empty(x.timing, _steps_if_empty(layer, x, size))
+    stage = Stage([x], run, needs, takes_more=True, is_finite=True)
+    return stage.results(timing, sums.aval)[0]
 
 
 def _resized(view: View, steps: int) -> View:

@@ -19,7 +19,7 @@ from jaxkern.transforms.accelerate.convolution import LAX, Convolution
 from jaxkern.transforms.accelerate.parameters import join_snake_parameters
 from jaxkern.transforms.accelerate.rewriter import CONVOLUTION_RULES
 from jaxkern.transforms.constants import MESH_CASTS
-from jaxkern.transforms.graph import Graph, Node
+from jaxkern.transforms.graph import CALLS, Graph, Node
 from jaxkern.transforms.source import source_line
 from jaxkern.transforms.streaming import (
     anti_alias,
@@ -59,12 +59,6 @@ RULES: dict[Any, Rule] = {
     "sliding_window_attention": recurrences.attention,
     **dict.fromkeys(["stft", "spectrogram"], spectra.analysis),
     "istft": spectra.synthesis,
-}
-
-# Calls, with the parameter that holds the body. Each is read as if the body stood in its place.
-CALLS = {
-    **dict.fromkeys(["jit", "remat2", "checkpoint"], "jaxpr"),
-    **dict.fromkeys(["closed_call", "custom_jvp_call", "custom_vjp_call"], "call_jaxpr"),
 }
 
 

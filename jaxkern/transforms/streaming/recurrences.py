@@ -40,24 +40,22 @@ def scan_over_time(node: Node, *operands: Any) -> list[Any]:
         raise Unstreamable("it scans over no signal. Give it `jnp.arange(T)`")
     body = jaxpr_as_fun(node.params["jaxpr"])
 
-    def step(carry: Sequence[Array], entry: Any) -> Any:
-        is_first, arrays = entry
-        carry = [jnp.where(is_first, *pair) for pair in zip(first, carry, strict=True)]
-        results = body(*constants, *carry, *arrays)
-        return results[:carried], results[carried:]
-
     def run(chunk: Chunk, *arrays: Array) -> Sequence[Array]:
-        entries = jnp.arange(chunk.steps, dtype=jnp.int32) <= chunk.bounds()[0], arrays
+        def step(carries: Any, entry: Any) -> Any:
+            """The next chunk goes on from the `kept` carry."""
+            (carry, kept), (index, arrays) = carries, entry
+            results = body(*constants, *choose(index <= begin, first, carry), *arrays)
+            carry = results[:carried]
+            return (carry, choose(index < advance, carry, kept)), results[carried:]
 
-        def scan(carry: Sequence[Array], steps: slice) -> Any:
-            own = jax.tree.map(lambda array: array[steps], entries)
-            return lax.scan(step, list(carry), own, unroll=node.params["unroll"])
+        begin, advance = chunk.bounds()[0], chunk.advance
+        entries = jnp.arange(chunk.steps, dtype=jnp.int32), arrays
+        carries = (list(chunk.carries),) * 2
+        (_, chunk.carries), ys = lax.scan(step, carries, entries, unroll=node.params["unroll"])
+        return ys
 
-        chunk.carries, ys = scan(chunk.carries, slice(chunk.advance))
-        if chunk.steps == chunk.advance:
-            return ys
-        ahead = scan(chunk.carries, slice(chunk.advance, None))[1]
-        return [jnp.concatenate(pair) for pair in zip(ys, ahead, strict=True)]
+    def choose(condition: Array, *carries: Sequence[Array]) -> list[Array]:
+        return [jnp.where(condition, one, other) for one, other in zip(*carries, strict=True)]
 
     avals = [value.aval for value in node.outputs]
     ys = Stage(xs, run, carries=avals[:carried]).results(aligned(xs), *avals[carried:])
@@ -77,7 +75,7 @@ def cumulative(node: Node, x: Signal) -> list[Signal]:
         carry = jnp.where(has_begun, chunk.carries[0], jnp.asarray(nothing, dtype))
         steps = jnp.concatenate([carry, chunk.filled(array, nothing).astype(dtype)], x.axis)
         (totals,) = bind(node.eqn, [steps], node.params)
-        chunk.carries = [lax.index_in_dim(totals, chunk.advance, x.axis)]
+        chunk.carries = [lax.dynamic_index_in_dim(totals, chunk.advance, x.axis)]
         return [lax.slice_in_dim(totals, 1, None, axis=x.axis).astype(array.dtype)]
 
     stage = Stage([x], run, carries=[jax.ShapeDtypeStruct(x.shape(1), dtype)])

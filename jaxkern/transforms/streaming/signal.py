@@ -90,6 +90,12 @@ class Timing:
         delay = (self.delay * w.upsampling + w.reach - w.before) // w.stride
         return replace(own, delay=max(delay, own.delay), warm_up=self.warm_up, lengths=lengths)
 
+    def unless_empty(self, source: "Timing", steps: int | None) -> "Timing":
+        """With so many steps where the source has none, if that is given."""
+        if steps is None:
+            return self
+        return replace(self, lengths=np.where(source.lengths, self.lengths, max(steps, 0)))
+
 
 class Memory(NamedTuple):
     """The steps of its first input that a stage keeps for itself, in a slot of the state."""
@@ -209,9 +215,6 @@ def windowed(
         return [f(chunk, array, replace(window, before=before))]
 
     timing = x.timing.after(window, aval.shape[time_axis(aval.shape)])
-    if if_empty is not None:
-        timing = replace(
-            timing, lengths=np.where(x.timing.lengths, timing.lengths, max(if_empty, 0))
-        )
+    timing = timing.unless_empty(x.timing, if_empty)
     options.setdefault("needs", lambda span: span.before(window))
     return Stage([x], run, **options).results(timing, aval)[0]

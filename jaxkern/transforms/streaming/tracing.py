@@ -1,6 +1,7 @@
 """Traces a network for one clip of any length."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import jax
@@ -28,8 +29,7 @@ def trace_network(network: Network, frame: ShapedArray) -> tuple[Any, Timeline]:
             )
 
     def trace_symbol(unit: int, *identities: str) -> Any:
-        constraints = [*identities, f"{SYMBOL} >= {-(-LONG // unit)}"]
-        return trace(unit * jax.export.symbolic_shape(SYMBOL, constraints=constraints)[0])
+        return trace(unit * _symbol(*identities, f"{SYMBOL} >= {-(-LONG // unit)}"))
 
     try:
         jaxpr, unit = trace_symbol(1), 1
@@ -46,6 +46,12 @@ def trace_network(network: Network, frame: ShapedArray) -> tuple[Any, Timeline]:
         if not (jaxpr := _unless_refused(trace_symbol, unit, *identities)):
             raise
     return jaxpr, Timeline(jaxpr, unit)
+
+
+@cache
+def _symbol(*constraints: str) -> Any:
+    """With the same symbol, a network's jitted parts are not traced again for each step's shape."""
+    return jax.export.symbolic_shape(SYMBOL, constraints=constraints)[0]
 
 
 def _one_array(result: Any) -> Any:

@@ -11,9 +11,11 @@ void ring_attention(Executor, const RingAttentionArgs& args) {
   const int width = args.key_heads * args.depth;
   dispatch_float(args.dtype, [&]<class T>() {
     for (int64_t row = 0; row < slot.rows; ++row) {
+      const Lease lease = slot.lease(row);
       // `kind` is 0 for the keys, and 1 for the values.
       const auto in_ring = [&](int step, int kind) {
-        return slot.state.at<T>(row, args.place(args.oldest(row), step % slot.kept), kind * width);
+        return slot.state.at<T>(lease.row, args.place(args.oldest(row), step % slot.kept),
+                                kind * width);
       };
       const auto in_window = [&](int step, int kind) {
         return step < slot.kept ? in_ring(step, kind)
@@ -39,7 +41,7 @@ void ring_attention(Executor, const RingAttentionArgs& args) {
           }
         }
       }
-      for (int t = 0; t < slot.advance && slot.kept; ++t) {
+      for (int t = 0; t < lease.advance && slot.kept; ++t) {
         for (int kind : {0, 1})
           std::copy_n(in_window(slot.kept + t, kind), width, in_ring(t, kind));
       }

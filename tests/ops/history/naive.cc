@@ -10,14 +10,15 @@ namespace {
 template <class T, class F>
 std::vector<T> join(const Slot& slot, const Matrix& chunk, int64_t row, int64_t column,
                     F activate) {
+  const Lease lease = slot.lease(row);
   std::vector<T> window(slot.window(), T{});
   for (int step = 0; step < slot.window(); ++step) {
     if (!slot.bounds(row).has(step)) continue;
-    window[step] = step < slot.kept ? *slot.state.at<T>(row, step, column)
+    window[step] = step < slot.kept ? *slot.state.at<T>(lease.row, step, column)
                                     : activate(*chunk.at<T>(row, step - slot.kept, column));
   }
-  for (int step = 0; step < slot.kept; ++step) {
-    *slot.state.at<T>(row, step, column) = window[slot.advance + step];
+  for (int step = 0; step < slot.kept && lease.advance; ++step) {
+    *slot.state.at<T>(lease.row, step, column) = window[lease.advance + step];
   }
   return window;
 }
@@ -47,6 +48,33 @@ void join_history(Executor, const JoinArgs& args) {
       const auto k = args.snake.coefficients(column);
       return T(k.value(float(x), std::sin(k.alpha * float(x))));
     });
+  });
+}
+
+void window_snake(Executor, const WindowSnakeArgs& args) {
+  dispatch_float(args.dtype, [&]<class T>() {
+    for (int64_t row = 0; row < args.rows; ++row) {
+      const auto [begin, end] = args.bounds(row);
+      for (int64_t c = 0; c < args.width; ++c) {
+        const auto k = args.snake.coefficients(c);
+        const auto activated = [&](int step) {  // at twice the rate
+          step = clamp(step, 2 * begin, 2 * end - 1);
+          float u = 0;
+          for (int tap = (step + 1) % 2; tap < args.kTaps; tap += 2) {
+            const int source = clamp((step + 5 - tap) / 2, begin, end - 1);
+            u += args.up[tap] * float(*args.window.at<T>(row, source, c));
+          }
+          return k.value(u, std::sin(k.alpha * u));
+        };
+        for (int t = args.first; t < args.first + args.steps; ++t) {
+          float sum = 0;
+          for (int tap = 0; tap < args.kTaps && begin <= t && t < end; ++tap) {
+            sum += args.down[tap] * activated(2 * t + tap - 5);
+          }
+          *args.y.at<T>(row, t - args.first, c) = T(sum);
+        }
+      }
+    }
   });
 }
 

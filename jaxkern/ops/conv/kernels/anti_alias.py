@@ -1,7 +1,6 @@
 """The kernel for a narrow layer after an anti-aliased Snake: sm90/anti_alias.cu."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,6 @@ from jax import Array, lax
 
 from jaxkern._core.broadcasting import with_size
 from jaxkern._core.custom_call import call_target
-from jaxkern._core.dtypes import KERNEL_FLOATS
 from jaxkern._core.manifest import Target
 from jaxkern.ops.conv.folding import pad_axis
 from jaxkern.ops.conv.kernels.dense import call_in_layout
@@ -25,13 +23,6 @@ FILTERS = filter_attributes(*[Resampler.checked("up", 2, None)] * 2)
 # What it keeps in shared memory. See conv.h and sm90/kernels.h.
 COLUMNS, MAX_CHUNKS, MAX_RECEPTIVE_FIELD = (32, 48, 64, 96), 510, 128
 CHUNK_BYTES, ROUND_CHUNKS = 16, 6
-
-
-class PackedKernel(NamedTuple):
-    """A kernel with its `Operands.packed`. A convolution takes it in the kernel's place."""
-
-    kernel: Array
-    packed: Array
 
 
 def takes(operands: Operands, layer: Layer) -> bool:
@@ -95,25 +86,13 @@ def pack(kernel: Array) -> Array:
     return pad_axis(chunks, 0, 0, -len(chunks) % ROUND_CHUNKS)
 
 
-def pack_together(weights: Sequence[Array]) -> Sequence[Array | None]:
+@jax.jit
+def pack_together(weights: Sequence[Array]) -> list[Array]:
     """Packs the weights of several layers in one pass, where each would take a launch of its own.
 
     Args:
-        weights: `[out, in, taps]` as torch stores them.
-
-    Returns:
-        For each, what a `PackedKernel` needs, or None. Any that goes unused costs nothing.
+        weights: `[out, in, taps]` as torch stores them, all of one type.
     """
-    types = {jax.typeof(weight) for weight in weights}
-    can_stack = len(types) == 1 and all(
-        t.sharding.mesh.empty and t.dtype in KERNEL_FLOATS and can_pack(t.shape[::-1], t.dtype)
-        for t in types
-    )
-    return _pack_stacked(weights) if can_stack else [None] * len(weights)
-
-
-@jax.jit
-def _pack_stacked(weights: Sequence[Array]) -> list[Array]:
     # If they are not flat, XLA transposes each on its own first.
     flat = lax.stop_gradient(jnp.concatenate([weight.ravel() for weight in weights]))
     stacked = lax.optimization_barrier(flat).reshape(len(weights), *weights[0].shape)

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import safetensors
 
-from jaxkern.models import torch_file
-from jaxkern.models.keys import short_name, without_prefix
-from jaxkern.models.shards import INDEX_SUFFIX, read_index, shards_under
+from jaxkern.models.checkpoint import torch_file
+from jaxkern.models.checkpoint.keys import short_name, without_prefix
+from jaxkern.models.checkpoint.shards import INDEX_SUFFIX, read_index, shards_under
 
 VERSION_KEY, VERSION = "jaxkern_format", "1"
 

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from jaxkern.models.serving.steps import round_up
+
 LEAST_FRAMES = 64  # below this, a GPU's time is that of its launches
 MOST_FRAMES = 2048  # in a batch. It fills a GPU, and a long clip then repeats 4% of its frames.
 MOST_CLIPS = 8  # in a batch
@@ -25,9 +27,8 @@ class Batch(NamedTuple):
 
 
 def bucket(frames: int) -> int:
-    """The next of 64, 96, 128, 192, 256 and so on. At most a third of it is padding."""
-    power = 1 << (max(frames, LEAST_FRAMES) - 1).bit_length()
-    return power * 3 // 4 if LEAST_FRAMES < frames <= power * 3 // 4 else power
+    """The next of 64, 96, 128, 192, 256 and so on."""
+    return round_up(max(frames, LEAST_FRAMES))
 
 
 @dataclass(frozen=True)

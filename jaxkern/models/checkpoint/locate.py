@@ -2,13 +2,13 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from glob import escape
 from pathlib import Path
 from typing import Any
 
-from jaxkern.models.shards import INDEX_SUFFIX, shards_under
+from jaxkern.models.checkpoint.shards import INDEX_SUFFIX, shards_under
 
 CONFIG, PUBLISHED, SAVED = "config.json", "bigvgan_generator.pt", "bigvgan_generator.safetensors"
 
@@ -17,15 +17,23 @@ _TRANSFORMERS = [
     name + end for name in ("model.safetensors", "pytorch_model.bin") for end in ("", INDEX_SUFFIX)
 ]
 _TRAINED = re.compile(r"g_(\d+)(\.(pt|pth|zip|safetensors))?")
-_ANY_WEIGHTS = re.compile(r".*\.(safetensors|pt|pth|bin|ckpt)(\.index\.json)?", re.I)
+_ANY_WEIGHTS = re.compile(
+    r".*\.(safetensors|pt|pth|bin|ckpt)(\.index\.json)?|generator(_v\d)?", re.I
+)
 _BESIDE_WEIGHTS = re.compile(
     r"\.|do_|.*discriminator|(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?)\.", re.I
 )
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
-def local_path(source: str | os.PathLike[str], revision: str | None, prefix: str) -> Path:
-    """A folder or a file. What is on this machine wins over the Hub's model of the same name."""
+def local_path(
+    source: str | os.PathLike[str], revision: str | None, prefix: Callable[[Path], str]
+) -> Path:
+    """A folder or a file. What is on this machine wins over the Hub's model of the same name.
+
+    Args:
+        prefix: Gives that of the model's keys, from the path of its config.
+    """
     if os.path.exists(path := Path(source)):
         if revision is not None:
             raise ValueError(
@@ -33,7 +41,11 @@ def local_path(source: str | os.PathLike[str], revision: str | None, prefix: str
             )
         return path
     is_hub_id = isinstance(source, str) and _HUB_ID.fullmatch(source)
-    if not is_hub_id or _ANY_WEIGHTS.fullmatch(path.name) or _TRAINED.fullmatch(path.name):
+    if (
+        not is_hub_id
+        or (path.suffix and _ANY_WEIGHTS.fullmatch(path.name))
+        or _TRAINED.fullmatch(path.name)
+    ):
         raise FileNotFoundError(f"there is no file or folder {path}")
     return _download(str(source), revision, prefix)
 
@@ -55,20 +67,20 @@ def _choose(names: Collection[str], place: Path | str) -> str:
         others = [name for name in others if name.endswith(INDEX_SUFFIX) or name in _TRANSFORMERS]
     if not others:
         raise FileNotFoundError(
-            f"{place} has no {PUBLISHED}, {SAVED} or file named like g_00050000; pass the folder "
-            "that has one, or the path of the weights file"
+            f"{place} has no {PUBLISHED}, {SAVED}, model.safetensors or file named like "
+            "g_00050000; pass the folder that has one, or the path of the weights file"
         )
     if set(others) <= set(_TRANSFORMERS):
         return min(others, key=_TRANSFORMERS.index)
     if len(others) > 1:
         raise ValueError(
             f"{place} has {len(others)} weights files, such as {others[0]} and {others[1]}; pass "
-            "the path of the one that holds the generator"
+            "the path of the one that holds the model"
         )
     return others[0]
 
 
-def _download(name: str, revision: str | None, prefix: str) -> Path:
+def _download(name: str, revision: str | None, prefix: Callable[[Path], str]) -> Path:
     """Fetches the config and one weights file. A repository may hold gigabytes of others."""
     try:
         import huggingface_hub as hub
@@ -96,7 +108,7 @@ def _download(name: str, revision: str | None, prefix: str) -> Path:
     chosen = _choose(files, f"the Hub's {name}")
     path = fetch(CONFIG, chosen) / chosen
     if chosen.endswith(INDEX_SUFFIX):
-        fetch(CONFIG, *shards_under(prefix, path))
+        fetch(CONFIG, *shards_under(prefix(path.with_name(CONFIG)), path))
     return path
 
 

@@ -18,7 +18,7 @@ from typing import Any, BinaryIO, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern.models.torch_pickle import MAX_BYTES, check_pickle
+from jaxkern.models.checkpoint.torch_pickle import MAX_BYTES, check_pickle
 
 _STORAGE_DTYPES = {
     "FloatStorage": np.float32,

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from jaxkern.models.keys import without_prefix
+from jaxkern.models.checkpoint.keys import without_prefix
 
 INDEX_SUFFIX = ".index.json"
 

@@ -1,0 +1,1 @@
+"""What the codecs are made of, on the public ops."""
