@@ -20,7 +20,14 @@ import numpy as np
 import jaxkern
 from jaxkern.ops.conv.taps_first import taps_first
 from joint_layers import JOINT_ROWS, branches, residual_unit
-from support import CONVOLUTION_SIZES, PLATFORM, PRODUCT_SIZES, SHORT_CLIP_SIZES, normal
+from support import (
+    CONVOLUTION_SIZES,
+    FEW_ROW_SIZES,
+    PLATFORM,
+    PRODUCT_SIZES,
+    SHORT_CLIP_SIZES,
+    normal,
+)
 
 rng = np.random.default_rng(0)
 SIGNALS = [
@@ -88,7 +95,7 @@ def convolutions():
             x, kernel, bias=bias, **options, **dict(zip(["residual"], residual, strict=False))
         )
 
-    for batch, steps, inputs, outputs, taps in CONVOLUTION_SIZES + SHORT_CLIP_SIZES:
+    for batch, steps, inputs, outputs, taps in CONVOLUTION_SIZES + SHORT_CLIP_SIZES + FEW_ROW_SIZES:
         shapes = [(batch, steps, inputs), (taps, inputs, outputs), (outputs,)]
         yield conv, [*shapes, (batch, steps, outputs)]
     shapes = [(2, 301, 128), (7, 128, 192), (192,)]

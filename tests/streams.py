@@ -201,7 +201,9 @@ def _all_kinds(params, x):
     """The padding makes up for the Snake's delay."""
     x = jnp.pad(_attention(params, _filter(params, x)), ((0, 0), (5, 0), (0, 0)))
     snake = jaxkern.Snake(1 + abs(params[1]), anti_alias=True)
-    return jaxkern.conv1d(x, params[0] / 4, input_activation=snake, padding=(2, -5))
+    return jaxkern.conv1d(
+        x, params[0] / 4, input_activation=snake, bias=params[0][1, 2], padding=(2, -5)
+    )
 
 
 _OPERANDS = [Operand((2, 7, 8)), Operand((3, 8, 8), shared=True), Operand((8,), shared=True)]

@@ -60,6 +60,7 @@ SHORT_CLIP_SIZES = [
     (130, 61, 184, 760, 5),
     (75, 61, 40, 760, 5),
 ]
+FEW_ROW_SIZES = [(1, 1, 1160, 3000, 1), (3, 13, 200, 264, 1), (75, 3, 1000, 328, 1)]
 
 # The error that TF32's 11 bits allow, over a few products in a row.
 TF32 = 4e-3

@@ -86,18 +86,23 @@ def pushers(served: Served, capacity: int = CAPACITY) -> Iterator[Pusher]:
     return (Pusher(model, vocoder.streams(capacity), load) for load in served.loads)
 
 
-def describe(pusher: Pusher, kernels: Sequence[tuple[str, float]], pushes: int = PUSHES) -> str:
-    """In ms. The host's share is what the wall time has beyond the kernels'."""
-    walls, on_device = pusher.walls(pushes), sum(each for _, each in kernels) / 1e3
-    wall, overlapped = map(statistics.median, (walls, pusher.overlapped_walls(pushes // 10)))
+def time_walls(pusher: Pusher, pushes: int = PUSHES) -> tuple[float, float, float]:
+    """In ms: the median, the slowest, and the median when pushes overlap."""
+    pusher.warm_up()
+    walls, overlapped = pusher.walls(pushes), pusher.overlapped_walls(pushes // 10)
+    return statistics.median(walls), max(walls), statistics.median(overlapped)
+
+
+def describe(label: str, walls: Sequence[float], kernels: Sequence[tuple[str, float]]) -> str:
+    """The host's share is what the wall time has beyond the kernels'."""
+    (wall, slowest, overlapped), on_device = walls, sum(each for _, each in kernels) / 1e3
     return (
-        f"{pusher.label}: {on_device:.3f} in {len(kernels)} kernels; wall {wall:.2f}, of which the "
-        f"host's {wall - on_device:.2f}; slowest {max(walls):.2f}; overlapped {overlapped:.2f}"
+        f"{label}: {on_device:.3f} in {len(kernels)} kernels; wall {wall:.2f}, of which the "
+        f"host's {wall - on_device:.2f}; slowest {slowest:.2f}; overlapped {overlapped:.2f}"
     )
 
 
 def profile(pusher: Pusher) -> list[tuple[str, float]]:
-    pusher.warm_up()
     return median_call(pusher.push, [], ROUNDS * CALLS_PER_ROUND)
 
 
@@ -109,6 +114,7 @@ def _milliseconds(call: Callable[[], Any]) -> float:
 
 if __name__ == "__main__":
     print(jax.devices()[0].device_kind)
-    for served in SERVED:
-        for each in pushers(served):
-            print(f"{served.name},", describe(each, profile(each)), flush=True)
+    jobs = [(served.name, each) for served in SERVED for each in pushers(served)]
+    # Once CUPTI has been attached, every launch is slower.
+    for (name, each), walls in zip(jobs, [time_walls(each) for _, each in jobs], strict=True):
+        print(describe(f"{name}, {each.label}", walls, profile(each)), flush=True)

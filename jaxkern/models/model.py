@@ -60,6 +60,6 @@ class Model:
         """`[B, samples]` in [-1, 1] to frames. It is an error if the model has no encoder."""
         raise ValueError(f"this {type(self).__name__} has no encoder, so it takes only frames")
 
-    def samples(self, frames: int) -> int:
-        """How many a clip of so many frames gives. Only a model with a `context` must know."""
+    def wave_shape(self, frames: int) -> tuple[int, ...]:
+        """For a clip of so many frames. Only a model with a `context` must know."""
         raise NotImplementedError

@@ -257,7 +257,7 @@ def stream_calls():
     return calls_of(STREAM_ROWS)
 
 
-@pytest.mark.parametrize("kernel", sorted(OF_STREAMS))
+@pytest.mark.parametrize("kernel", sorted(OF_STREAMS - {"window_snake"}))
 def test_a_call_stays_within_its_slot(kernel):
     call = next(
         c for c in stream_calls() if c.kernel == kernel and not c.attributes.get("in_place")
@@ -274,7 +274,15 @@ def test_a_call_stays_within_its_slot(kernel):
         assert accepted(unaliased) <= {("operands", 2 - len(call.operands))}  # a longer clock
 
 
-@pytest.mark.parametrize("name", ["y_part", "residual_part_0", "beta_part"])
+@pytest.mark.parametrize("name", ["first", "reading"])
+def test_the_snake_stays_within_its_window(name):
+    call = next(call for call in stream_calls() if call.kernel == "window_snake")
+    assert not call.error()
+    for value in np.int64([-1, call.operands[name == "reading"].shape[1] - 1, 2**32 + 5]):
+        assert call.with_attribute(name, value).error()
+
+
+@pytest.mark.parametrize("name", ["y_part", "residual_part_0", "beta_part", "bias_part"])
 def test_a_part_must_lie_within_its_buffer(name):
     call = next(
         call for call in stream_calls() if name in call.attributes and "conv" in call.kernel

@@ -160,10 +160,10 @@ def test_a_push_is_one_launch_whose_size_follows_its_streams(rng, monkeypatch):
 def test_steps_give_each_stream_its_count_in_the_shapes_that_were_warmed_up(counts, hop, longest):
     planner, given = StepPlanner.of(len(counts) + 1, hop, True), [0] * len(counts)
     shapes = planner.shapes(longest)
-    for rows, frames, members in planner.plan(counts, longest):
-        assert (rows, frames) in shapes and len(dict(members)) == len(members) <= rows
+    for (rows, frames), members, own in planner.plan(np.int64(counts), longest):
+        assert (rows, frames) in shapes and len(set(members)) == len(members) <= rows
         assert rows * frames <= planner.most
-        for index, count in members:
+        for index, count in zip(members, own, strict=True):
             assert 0 < count <= frames
             given[index] += count
     assert given == counts
@@ -171,7 +171,7 @@ def test_steps_give_each_stream_its_count_in_the_shapes_that_were_warmed_up(coun
 
 def test_usual_loads_take_one_step_and_an_outlier_its_own():
     def shapes(counts):
-        return [step[:2] for step in StepPlanner.of(512, 1920, True).plan(counts, 1024)]
+        return [step.shape for step in StepPlanner.of(512, 1920, True).plan(np.int64(counts), 1024)]
 
     assert shapes([2] * 512) == [(512, 2)] and shapes([1] * 50) == [(64, 1)]
     assert shapes([1, 2] * 41) == [(96, 2)]
@@ -283,7 +283,7 @@ def test_what_depends_only_on_the_weights_runs_once(rng, every_kernel):
 @pytest.mark.gpu
 def test_a_step_is_one_cuda_graph(monkeypatch, tmp_path):
     options = {**programs.gpu_options(), "xla_dump_to": str(tmp_path)}
-    monkeypatch.setattr(programs, "gpu_options", lambda: options)
+    monkeypatch.setattr(programs, "gpu_options", lambda _: options)
     pool = models.Vocoder(models.load(ROOT / "tests/data/qwen3_tts_tiny")).streams(9)
     pool.push({pool.open(): np.ones((2, 4), int) for _ in range(3)})
     (dump,) = tmp_path.glob("*thunk_sequence_after_thunk_passes.txt")
@@ -312,5 +312,5 @@ def test_a_second_process_starts_from_the_compilation_cache(tmp_path):
 def test_the_benchmark_pushes_its_load(monkeypatch):
     monkeypatch.setattr(pushes, "WARM_FRAMES", 2)
     pusher = pushes.Pusher(own_model(), served().streams(2), pushes.Load(2, [1, 2]))
-    pusher.warm_up()
-    assert pushes.describe(pusher, [("a", 250)], 10).startswith("2 × 1 or 2: 0.250 in 1 kernels")
+    text = pushes.describe(pusher.label, pushes.time_walls(pusher, 10), [("a", 250)])
+    assert text.startswith("2 × 1 or 2: 0.250 in 1 kernels")

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from generators import OTHER, SMALL, random_generator
 from jaxkern.bench.vocoder import LARGE
 from jaxkern.models import Vocoder, bigvgan
-from jaxkern.models.serving.cuda_graphs import OPTIONS, gpu_options
+from jaxkern.models.serving.cuda_graphs import OPTIONS, SIDE_BY_SIDE, gpu_options
 from jaxkern.models.serving.pieces import MOST_FRAMES, Planner
 from jaxkern.models.serving.programs import Program
 from support import PLATFORM, TF32, assert_close, assert_same_bits, compilations, is_hopper, normal
@@ -163,7 +163,7 @@ def test_the_large_generator_reads_its_weights_in_place(rng, dtype, tolerance):
 
 
 def test_this_jax_takes_the_options_for_gpus():
-    options = {**OPTIONS, "xla_gpu_enable_dynamic_slice_fusion": True}
+    options = {**OPTIONS, **SIDE_BY_SIDE, "xla_gpu_enable_dynamic_slice_fusion": True}
     assert jax.jit(abs).lower(-1.0).compile(options)(-1.0) == 1
 
 
@@ -315,8 +315,8 @@ def test_a_warm_up_runs_every_program_until_it_is_captured_after_the_last_compil
 @pytest.mark.parametrize("implementation", [None, "xla"])
 def test_a_program_is_one_cuda_graph(monkeypatch, tmp_path, implementation):
     """With "xla" the convolutions run on cuDNN, as they do on any GPU before Hopper."""
-    options = {**gpu_options(), "xla_dump_to": str(tmp_path)}
-    monkeypatch.setattr("jaxkern.models.serving.programs.gpu_options", lambda: options)
+    options = {**gpu_options(True), "xla_dump_to": str(tmp_path)}
+    monkeypatch.setattr("jaxkern.models.serving.programs.gpu_options", lambda _: options)
     with jax.default_matmul_precision("default"):
         generator = bigvgan.init(jax.random.key(0), {**OTHER, "upsample_initial_channel": 208})
         bigvgan.Vocoder(generator, implementation=implementation)(np.zeros((9, 8)))

@@ -19,8 +19,8 @@ namespace {
 
 constexpr int kInFlight = 4;  // steps that a team loads before it uses the first
 // A warp's start and its share of the last sum cost as much as some 50 steps. So a head has more
-// than one only while the GPU has too few.
-constexpr int kMostWarps = 8, kEnoughWarps = 4096;
+// than one only while all still fit the GPU at once.
+constexpr int kMostWarps = 8, kEnoughWarps = 2048;
 
 struct Parameters : RingAttentionArgs {
   Divisor<uint32_t> row_heads, sharing;  // the heads of keys in a row, and of queries for each

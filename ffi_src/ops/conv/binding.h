@@ -30,6 +30,13 @@ inline Clips take_part(const Call& call, std::string_view attribute, const Array
   return clips;
 }
 
+// An operand that may be a part of a buffer which has those of several layers.
+inline Array take_vector(Call& call, std::string_view name, std::string_view part, int64_t size) {
+  const Array buffer = call.operand(name);
+  return buffer.shape.size() == 1 ? buffer.shaped({size})
+                                  : take_part(call, part, buffer).shaped({1, 1, size});
+}
+
 inline Clips take_y(Call& call) { return take_part(call, "y_part", call.result("y")); }
 
 inline Matrix to_matrix(const Clips& clips, int64_t entries, int64_t lines, int64_t columns) {
@@ -94,7 +101,7 @@ inline Epilogue take_epilogue(Call& call, const Convolution& c, const Clips& y,
   };
   out.y = like_y(y);
   if (call.attribute<bool>("bias")) {
-    const Array bias = call.operand("bias").shaped({bias_period ? bias_period : out.n});
+    const Array bias = take_vector(call, "bias", "bias_part", bias_period ? bias_period : out.n);
     out.float_bias = bias.dtype == DType::kFloat32;
     out.bias[0] = {(out.float_bias ? bias : bias.of(c.dtype)).data, out.n, 0};
   }
@@ -110,13 +117,9 @@ inline Epilogue take_epilogue(Call& call, const Convolution& c, const Clips& y,
   return out;
 }
 
-// Either parameter may be a part of a buffer that has those of several layers.
 inline InputSnake take_snake(Call& call, int64_t channels) {
   const auto parameter = [&](std::string_view name, std::string_view part) {
-    const Array buffer = call.operand(name).of(DType::kFloat32);
-    return static_cast<float*>(buffer.shape.size() == 1
-                                   ? buffer.shaped({channels}).data
-                                   : take_part(call, part, buffer).shaped({1, 1, channels}).data);
+    return static_cast<float*>(take_vector(call, name, part, channels).of(DType::kFloat32).data);
   };
   return {parameter("alpha", "alpha_part"), parameter("beta", "beta_part"),
           call.attribute<bool>("log_scale")};

@@ -64,6 +64,7 @@ void bind_window_snake(Call& call) {
   const Array y = call.result("y").of(x.dtype);
   const int64_t rows = x.shape.at(-3), total = x.shape.at(-2), width = x.shape.at(-1);
   const int64_t first = call.attribute<int64_t>("first"), steps = y.shape.at(-2);
+  require(width < 1 << 26, "a step has ", width, " channels");
   require(total <= 1 << 29 && Args::kReach <= first && first <= total - steps - Args::kReach,
           "a window of ", total, " steps cannot give ", steps, " from step ", first);
   Args args{x.dtype,

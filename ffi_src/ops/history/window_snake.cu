@@ -1,6 +1,6 @@
 // The anti-aliased Snake on a stream's window, in which each row's clip may begin and end.
 //
-// A thread has a short run of steps, for two adjacent channels. It loads all the steps that reach
+// A thread has a short run of steps, for one channel. It loads all the steps that reach
 // those, and keeps the upsampled signal in registers. Windows are short and many, so this fills the
 // GPU where the tiles of the whole-clip kernels would be mostly empty. Multiply-adds bound it.
 #include "jaxkern/cuda/launch.cuh"
@@ -13,12 +13,13 @@ namespace {
 using Args = WindowSnakeArgs;
 
 constexpr int kThreads = 128;
+constexpr int kResidentBlocks = 7;  // which leaves a thread 72 registers
 // Each run computes ten upsampled steps again. A longer one would leave too few threads.
 constexpr int kRun = 16;
 constexpr int kLoaded = kRun + 2 * Args::kReach;
 constexpr int kUpsampled = 2 * kRun + Args::kTaps - 2;
 
-// The run's steps of one channel. `inside` counts from the first upsampled step that they read.
+// `inside` counts from the first upsampled step that they read.
 template <class T>
 __device__ __forceinline__ void filter_run(const Args& args, SnakeCoefficients<float> k,
                                            const float (&x)[kLoaded], Bounds inside,
@@ -33,12 +34,11 @@ __device__ __forceinline__ void filter_run(const Args& args, SnakeCoefficients<f
     }
     v[i] = SnakeActivation<Pass::kForward, T, float>{k}(u, 0);
   }
-  if (inside.begin > 0 || inside.end < kUpsampled) {  // the second filter repeats the clip's ends
+  // The second filter repeats the clip's ends.
 #pragma unroll
-    for (int i = 1; i < kUpsampled; ++i) v[i] = i < inside.end ? v[i] : v[i - 1];
+  for (int i = 1; i < kUpsampled; ++i) v[i] = i < inside.end ? v[i] : v[i - 1];
 #pragma unroll
-    for (int i = kUpsampled - 2; i >= 0; --i) v[i] = i >= inside.begin ? v[i] : v[i + 1];
-  }
+  for (int i = kUpsampled - 2; i >= 0; --i) v[i] = i >= inside.begin ? v[i] : v[i + 1];
 #pragma unroll
   for (int step = 0; step < kRun; ++step) {
     y[step] = 0;
@@ -49,56 +49,51 @@ __device__ __forceinline__ void filter_run(const Args& args, SnakeCoefficients<f
   }
 }
 
-template <class T, int kChannels>
-__global__ void __launch_bounds__(kThreads)
-    window_snake_kernel(const __grid_constant__ Args args, Divisor<uint64_t> units,
+// A row's last run overlaps the one before, so that it is whole. Both give the same bits there.
+template <class T>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+    window_snake_kernel(const __grid_constant__ Args args, Divisor<uint64_t> channels,
                         Divisor<uint64_t> runs) {
-  struct alignas(kChannels * sizeof(T)) Unit {
-    T channel[kChannels];
-  };
-  const auto [line, unit] = units.divide(uint64_t{blockIdx.x} * kThreads + threadIdx.x);
+  const auto [line, channel] = channels.divide(uint64_t{blockIdx.x} * kThreads + threadIdx.x);
   const auto [row, run] = runs.divide(line);
   if (row >= args.rows) return;
-  const int64_t column = unit * kChannels, pitch = units.value();
-  const int start = run * kRun, first = args.first + start;
-  const Bounds bounds = args.bounds(row);
+  const int start = min(int(run) * kRun, max(args.steps - kRun, 0)), first = args.first + start;
+  const Bounds clip = args.bounds(row), own{clip.begin - first, clip.end - first};
+  const auto k = args.snake.coefficients(channel);
+  const T* const x = args.window.at<const T>(row, first, channel);
+  T* const y = args.y.at<T>(row, start, channel);
+  const int pitch = args.width;
 
-  Unit loaded[kLoaded], results[kRun] = {};
-  if (max(bounds.begin, first) < min(bounds.end, first + kRun)) {
-    const auto* const window = reinterpret_cast<const Unit*>(args.window.at<T>(row, 0, column));
+  float in[kLoaded], out[kRun];
+  if (args.steps >= kRun && own.begin <= -Args::kReach && own.end >= kRun + Args::kReach) {
 #pragma unroll
-    for (int i = 0; i < kLoaded; ++i) {
-      loaded[i] = window[min(max(first - Args::kReach + i, bounds.begin), bounds.end - 1) * pitch];
-    }
-    const int origin = 2 * first - Args::kReach;
+    for (int i = 0; i < kLoaded; ++i) in[i] = float(x[(i - Args::kReach) * pitch]);
+    filter_run<T>(args, k, in, {0, kUpsampled}, out);
 #pragma unroll
-    for (int c = 0; c < kChannels; ++c) {
-      float x[kLoaded], y[kRun];
-#pragma unroll
-      for (int i = 0; i < kLoaded; ++i) x[i] = float(loaded[i].channel[c]);
-      filter_run<T>(args, args.snake.coefficients(column + c), x,
-                    {2 * bounds.begin - origin, 2 * bounds.end - origin}, y);
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) results[i].channel[c] = T(y[i]);
-    }
+    for (int i = 0; i < kRun; ++i) y[i * pitch] = T(out[i]);
+    return;
   }
-  auto* const y = reinterpret_cast<Unit*>(args.y.at<T>(row, start, column));
+  if (max(own.begin, 0) < min(own.end, kRun)) {
+#pragma unroll
+    for (int i = 0; i < kLoaded; ++i) {  // the first filter repeats the clip's ends
+      in[i] = float(x[min(max(i - Args::kReach, own.begin), own.end - 1) * pitch]);
+    }
+    filter_run<T>(args, k, in, {2 * own.begin + Args::kReach, 2 * own.end + Args::kReach}, out);
+  }
 #pragma unroll
   for (int i = 0; i < kRun; ++i) {
-    if (start + i < args.steps) y[i * pitch] = bounds.has(first + i) ? results[i] : Unit{};
+    if (i < args.steps) y[i * pitch] = T(own.has(i) ? out[i] : 0);
   }
 }
 
 }  // namespace
 
 void window_snake(Executor stream, const WindowSnakeArgs& args) {
+  const int64_t runs = ceil_div(args.steps, kRun), threads = args.rows * runs * args.width;
+  if (threads == 0) return;
   dispatch_float(args.dtype, [&]<class T>() {
-    const bool has_pairs = args.width % 2 == 0;
-    const int64_t units = args.width >> has_pairs, runs = ceil_div(args.steps, kRun);
-    if (args.rows * runs * units == 0) return;
-    launch(has_pairs ? window_snake_kernel<T, 2> : window_snake_kernel<T, 1>,
-           {ceil_div(args.rows * runs * units, kThreads), kThreads}, stream, args,
-           Divisor<uint64_t>(units), Divisor<uint64_t>(runs));
+    launch(window_snake_kernel<T>, {ceil_div(threads, kThreads), kThreads}, stream, args,
+           Divisor<uint64_t>(args.width), Divisor<uint64_t>(runs));
   });
 }
 

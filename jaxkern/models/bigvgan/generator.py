@@ -96,8 +96,9 @@ class Generator(Family):
             )
         return counts(config, "sampling_rate")[0]
 
-    def samples(self, frames: int) -> int:
-        return Architecture(self.config).samples(frames)
+    def wave_shape(self, frames: int) -> tuple[int, ...]:
+        model = Architecture(self.config)
+        return model.samples(frames), *[model.last.outputs] * (model.last.outputs > 1)
 
     @classmethod
     def find(cls, config: Config) -> Part | None:

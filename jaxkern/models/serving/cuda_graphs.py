@@ -16,15 +16,16 @@ OPTIONS: dict[str, Any] = {
     "xla_gpu_enable_command_buffer": (
         "FUSION,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONVOLUTION,CUDNN,CUBLAS,CUBLASLT"
     ),
-    "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",  # independent branches side by side
     "xla_gpu_graph_min_graph_size": 1,
 }
+SIDE_BY_SIDE = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
 
 
 @cache
-def gpu_options() -> dict[str, Any]:
+def gpu_options(has_branches: bool = False) -> dict[str, Any]:
     """A slice fusion lets a kernel read its weights where they lie in a bundle, and not a copy.
     Before CUDA 12.9 it cannot join a graph, and the copy costs less than the launches."""
     version = ctypes.c_int()
     ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
-    return {**OPTIONS, "xla_gpu_enable_dynamic_slice_fusion": version.value >= 12090}
+    options = {**OPTIONS, "xla_gpu_enable_dynamic_slice_fusion": version.value >= 12090}
+    return options | SIDE_BY_SIDE if has_branches else options

@@ -1,16 +1,14 @@
 """Whole clips of a model that has a finite context, in padded batches of overlapping pieces."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
-import jax
 import numpy as np
 from jax import Array
 
 from jaxkern._core.primitive import Implementation
 from jaxkern.models.serving.cuda_graphs import RUNS_TO_CAPTURE
-from jaxkern.models.serving.frames import Frames
+from jaxkern.models.serving.frames import Clips, Frames
 from jaxkern.models.serving.pieces import Planner
 from jaxkern.models.serving.programs import Programs, Recipe, Reply, host_dtype
 from jaxkern.models.serving.results import Results
@@ -26,62 +24,58 @@ class Overlapped:
     ) -> None:
         self._programs, self._frames, self._implementation = programs, frames, implementation
         self._planner = Planner(context)
-        samples = programs.model.samples
-        self._hop = samples(2) - samples(1)
-        self._tail = samples(1) - self._hop  # what a clip has after its last frame's samples
+        (one, *channels), (two, *_) = map(programs.model.wave_shape, (1, 2))
+        self._hop = two - one
+        self._tail = one - self._hop  # what a clip has after its last frame's samples
+        self._empty = np.zeros((0, *channels), host_dtype(programs.model.dtype))
         self._shapes: set[Shape] = set()
 
-    def run(self, clips: Sequence[np.ndarray]) -> tuple[list[np.ndarray], list[int]]:
+    def run(self, clips: Clips) -> tuple[list[np.ndarray], list[int]]:
         """Their samples, and the indices of any that overflow."""
-        inputs: list[np.ndarray] = []
-        spans, owners = [], []
-        for owner, clip in enumerate(clips):
-            for read, kept in self._planner.split(range(len(clip)), len(clip)):
-                start, stop = ((n - read.start) * self._hop for n in (kept.start, kept.stop))
-                spans.append((len(inputs), start, stop + self._tail * (kept.stop == len(clip))))
-                inputs.append(clip[read.start : read.stop])
-                owners.append(owner)
-        batches = list(self._planner.batches(map(len, inputs)))
+        pieces = [
+            (clip, first + read.start, len(read), *self._kept_samples(read, kept, frames))
+            for clip, (first, frames) in enumerate(
+                zip(clips.starts, clips.lengths.tolist(), strict=True)
+            )
+            for read, kept in self._planner.split(range(frames), frames)
+        ]
+        owners, firsts, lengths, starts, stops = np.array(pieces, np.int64).reshape(-1, 5).T
+        batches = list(self._planner.batches(lengths.tolist()))
         self._compile([shape for shape, _ in batches])
 
-        results = Results(len(inputs), self._frames.empty)
-        for shape, members in batches:
+        # A clip's last piece is its shortest, so this keeps each clip's pieces in order.
+        results = Results(len(clips.lengths), self._empty)
+        for shape, members in sorted(batches, key=lambda batch: -batch.shape[1]):
+            request = self._frames.request(shape, [lengths[members]], clips.frames, firsts[members])
             results.add(
-                self._launch(shape, [inputs[n] for n in members]), [spans[n] for n in members]
+                self._launch(shape, request), owners[members], starts[members], stops[members]
             )
-        pieces: list[list[np.ndarray]] = [[] for _ in clips]
-        for owner, piece in zip(owners, results.wait(), strict=True):
-            pieces[owner].append(piece)
-        waves = [
-            each[0] if len(each) == 1 else np.concatenate(each or [self._empty]) for each in pieces
-        ]
-        return waves, sorted(owners[index] for index in results.overflowed)
+        return results.wait(), sorted(results.overflowed)
 
     def compile_all(self, max_frames: int) -> None:
         self._compile(list(self._planner.shapes(max_frames)))
 
     def capture(self) -> None:
         for shape in sorted(self._shapes):
+            request = self._frames.request(shape, [0], self._frames.empty, np.zeros(0))
             for _ in range(RUNS_TO_CAPTURE if self._programs.on_gpu else 1):
-                self._launch(shape, []).read()
+                self._launch(shape, request).read()
 
-    @cached_property
-    def _empty(self) -> np.ndarray:
-        x = jax.ShapeDtypeStruct((1, 1, *self._frames.type.shape), self._frames.type.dtype)
-        y = jax.eval_shape(lambda model, x: model(x), self._programs.model, x)
-        return np.zeros((0, *y.shape[2:]), host_dtype(y.dtype))
+    def _kept_samples(self, read: range, kept: range, frames: int) -> tuple[int, int]:
+        start, stop = ((frame - read.start) * self._hop for frame in (kept.start, kept.stop))
+        return start, stop + self._tail * (kept.stop == frames)
 
     def _compile(self, shapes: Sequence[Shape]) -> None:
         if not self._shapes.issuperset(shapes):
             request = self._frames.request_type
             self._programs.compile(
-                Recipe((rows, n), self._run, None, request(rows, 1, n)) for rows, n in shapes
+                Recipe((rows, n), self._run, None, request(rows, 1, n), has_branches=True)
+                for rows, n in shapes
             )
             self._shapes = self._shapes.union(shapes)
 
-    def _launch(self, shape: Shape, clips: Sequence[np.ndarray]) -> Reply:
-        lengths = np.array(list(map(len, clips)), np.int32)[:, None]
-        return self._programs.compiled[shape](None, self._frames.request(*shape, lengths, clips))[1]
+    def _launch(self, shape: Shape, request: np.ndarray) -> Reply:
+        return self._programs.compiled[shape](None, request)[1]
 
     def _run(self, model: Any, state: None, request: Array) -> tuple[None, Array]:
         (lengths,), x = self._frames.unpack(request, 1)

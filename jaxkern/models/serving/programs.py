@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxkern._core.dtypes import arithmetic_dtype
 from jaxkern.models.model import Model
@@ -30,6 +30,7 @@ class Recipe(NamedTuple):
     f: Callable[[Model, Any, Array], tuple[Any, Array]]
     state: Any
     request: jax.ShapeDtypeStruct
+    has_branches: bool = False  # that a CUDA graph should run side by side
 
 
 class Reply(NamedTuple):
@@ -80,12 +81,12 @@ class Programs:
         """Those that it lacks. XLA compiles each while the next is traced."""
         if not (missing := [each for each in recipes if each.key not in self.compiled]):
             return
-        options = gpu_options() if self.on_gpu else None
         with self._compiling, jax.set_mesh(None), ThreadPoolExecutor(os.cpu_count()) as pool:
             start, jobs = time.perf_counter(), {}
             for recipe in missing:
                 if recipe.key not in self.compiled and recipe.key not in jobs:
                     lowered, pages, shape = self.lower(recipe)
+                    options = gpu_options(recipe.has_branches) if self.on_gpu else None
                     jobs[recipe.key] = pool.submit(lowered.compile, options), pages, shape
             for key, (job, pages, shape) in jobs.items():
                 self.compiled[key] = Program(job.result(), pages, shape)
@@ -100,7 +101,8 @@ class Programs:
             shapes.append(y.shape)
             flat = y.reshape(len(y), -1).astype(host_dtype(y.dtype))
             flag = jnp.isfinite(flat).all(1, keepdims=True).astype(flat.dtype)
-            return state, jnp.concatenate([flat, flag], 1)
+            flat = jnp.concatenate(lax.optimization_barrier([flat, flag]), 1)  # or one thread sums
+            return lax.optimization_barrier((state, flat))  # the copy must not cut the graph in two
 
         weights, arguments = self._weights, (recipe.state, recipe.request)
         hoisted = Hoisted(f, weights.types, arguments, self.device, weights.numbering)

@@ -1,15 +1,13 @@
 """Gathers each clip's samples from the launches that it took part in."""
 
 from collections import deque
-from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from jaxkern.models.serving.programs import Reply
 
 IN_FLIGHT = 2  # launches: the device runs one while the host copies another
-
-Span = tuple[int, int, int]  # the index of a row's clip, and the samples of the row that count
 
 
 class Results:
@@ -20,30 +18,34 @@ class Results:
     """
 
     def __init__(self, clips: int, empty: np.ndarray) -> None:
-        self._pieces: list[list[np.ndarray]] = [[] for _ in range(clips)]
-        self._empty = empty
-        self._running: deque[tuple[Reply, Sequence[Span]]] = deque()
+        self._clips, self._empty = clips, empty
+        self._running: deque[tuple[Any, ...]] = deque()
+        self._pieces: list[tuple[int, np.ndarray]] = []
         self.overflowed: list[int] = []
 
-    def add(self, reply: Reply, spans: Sequence[Span]) -> None:
+    def add(self, reply: Reply, clips: Any, starts: Any, stops: Any) -> None:
+        """For each row that is no padding: its clip, and the samples of the row that count."""
         if len(self._running) == IN_FLIGHT:
             self._collect(*self._running.popleft())
-        self._running.append((reply, spans))
+        self._running.append(
+            (reply, *(np.asarray(each).tolist() for each in (clips, starts, stops)))
+        )
 
     def wait(self) -> list[np.ndarray]:
         """Each is an array of its own, so that keeping one does not keep the device's buffer."""
         while self._running:
             self._collect(*self._running.popleft())
-        return [
-            pieces[0] if len(pieces) == 1 else np.concatenate([self._empty, *pieces])
-            for pieces in self._pieces
-        ]
+        waves = dict(self._pieces)
+        if not len(waves) == len(self._pieces) == self._clips:
+            groups: list[list[np.ndarray]] = [[self._empty] for _ in range(self._clips)]
+            for clip, piece in self._pieces:
+                groups[clip].append(piece)
+            waves = dict(enumerate(map(np.concatenate, groups)))
+        return list(map(waves.__getitem__, range(self._clips)))
 
-    def _collect(self, reply: Reply, spans: Sequence[Span]) -> None:
+    def _collect(self, reply: Reply, clips: list[int], starts: list[int], stops: list[int]) -> None:
         rows, is_finite = reply.read()
-        for row, (index, start, stop) in enumerate(spans):
-            self._pieces[index].append(rows[row, start:stop].copy())
-        for row in np.flatnonzero(~is_finite[: len(spans)]).tolist():
-            index, start, stop = spans[row]
-            if not np.isfinite(rows[row, start:stop]).all():
-                self.overflowed.append(index)
+        pieces = [row[a:b].copy() for row, a, b in zip(rows, starts, stops, strict=False)]
+        self._pieces += zip(clips, pieces, strict=True)
+        suspects = np.flatnonzero(~is_finite[: len(clips)])
+        self.overflowed += [clips[row] for row in suspects if not np.isfinite(pieces[row]).all()]

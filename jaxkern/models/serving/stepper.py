@@ -3,7 +3,6 @@
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -15,7 +14,7 @@ from jaxkern import streaming
 from jaxkern._core.primitive import Implementation
 from jaxkern.models.model import Model
 from jaxkern.models.serving.cuda_graphs import RUNS_TO_CAPTURE
-from jaxkern.models.serving.frames import Frames
+from jaxkern.models.serving.frames import Clips, Frames
 from jaxkern.models.serving.programs import Programs, Recipe, Reply, host_dtype
 from jaxkern.models.serving.results import Results
 from jaxkern.models.serving.steps import StepPlanner
@@ -24,14 +23,7 @@ from jaxkern.models.serving.steps import StepPlanner
 # whether its stream is new; the frames by which it advances; and how many of those are real.
 COUNTS = 4
 
-
-@dataclass(slots=True)
-class Cursor:
-    """Where a stream is. `held` are its frames that do not fill a period yet."""
-
-    row: int
-    held: np.ndarray
-    position: int = 0
+Shape = tuple[int, int]  # rows, and periods
 
 
 class Stepper:
@@ -81,38 +73,52 @@ class Pool:
         self._planner = stepper.planner(capacity)
         self._state = stepper.new_state(capacity)
         self.longest = self._planner.most
+        self._positions = np.zeros(capacity, np.int64)  # in periods
+        self._held: dict[int, np.ndarray] = {}  # a row's frames that do not fill a period yet
 
-    def advance(
-        self, cursors: Sequence[Cursor], chunks: Sequence[np.ndarray], *, ends: bool = False
-    ) -> Results:
-        """Launches the steps for those frames. If the streams `end` there, it drains them too."""
-        stream, rate = self._stepper.stream, self._stepper.rate
-        period, delay = stream.period, stream.delay
-        if period > 1:
-            chunks = [np.concatenate([c.held, x]) for c, x in zip(cursors, chunks, strict=True)]
-        counts, totals = [len(chunk) // period for chunk in chunks], [sys.maxsize] * len(chunks)
-        for index, cursor in enumerate(cursors) if ends else ():
-            totals[index] = total = stream.length(cursor.position * period + len(chunks[index]))
-            counts[index] = max(-(-(total + delay) // rate) - cursor.position, 0) if total else 0
+    def restart(self, row: int) -> None:
+        self._positions[row] = 0
+        self._held.pop(row, None)
+
+    def advance(self, rows: Sequence[int], clips: Clips, *, ends: bool = False) -> Results:
+        """Launches the steps that give each row its frames. If the streams end there, it drains
+        them too."""
+        stepper, stream = self._stepper, self._stepper.stream
+        period, rate, delay = stream.period, stepper.rate, stream.delay
+        if period > 1 and rows:
+            held = (self._held.get(row, stepper.frames.empty) for row in rows)
+            clips = Clips.of(list(map(np.concatenate, zip(held, clips.split(), strict=True))))
+        indices = np.array(rows, np.int64)
+        positions, counts = self._positions[indices], clips.lengths // period
+        totals = np.full(len(rows), sys.maxsize // 2)
+        if ends:
+            totals[:] = [stream.length(n) for n in (positions * period + clips.lengths).tolist()]
+            counts = np.where(totals, -(-(totals + delay) // rate) - positions, 0).clip(0)
         steps = list(self._planner.plan(counts, self.longest))
-        self._compile([step[:2] for step in steps])  # which can fail, so it comes first
+        self._compile([step.shape for step in steps])  # which can fail, so it comes first
 
-        results, taken = Results(len(chunks), self._stepper.empty), [0] * len(chunks)
-        for rows, periods, members in steps:
-            columns, clips, spans = [], [], []
-            for index, count in members:
-                cursor, start, frames = cursors[index], taken[index], count * period
-                clips.append(clip := chunks[index][start : start + frames])
-                columns.append((cursor.row + 1, not cursor.position, frames, len(clip)))
-                first = cursor.position * rate - delay
-                stop = max(min(count * rate, totals[index] - first), 0)
-                spans.append((index, max(-first, 0), stop))
-                taken[index] += frames
-                cursor.position += count
-            results.add(self._launch(rows, periods, columns, clips), spans)
-        if period > 1:
-            for cursor, chunk, start in zip(cursors, chunks, taken, strict=True):
-                cursor.held = chunk[start:]
+        results, starts, left = (
+            Results(len(rows), stepper.empty),
+            clips.starts,
+            clips.lengths.copy(),
+        )
+        for shape, members, count in steps:
+            own, frames, real = (
+                indices[members],
+                count * period,
+                np.minimum(left[members], count * period),
+            )
+            position = self._positions[own]
+            columns = own + 1, position == 0, frames, real
+            reply = self._launch(shape, columns, clips.frames, starts[members])
+            self._positions[own] += count
+            starts[members] += real
+            left[members] -= real
+            first = position * rate - delay
+            stop = np.minimum(count * rate, totals[members] - first)
+            results.add(reply, members, np.maximum(-first, 0), np.maximum(stop, 0))
+        for row, start, count in zip(rows, starts, left, strict=True) if period > 1 else ():
+            self._held[row] = clips.frames[start : start + count].copy()
         return results
 
     def compile_all(self, max_frames: int) -> None:
@@ -128,17 +134,18 @@ class Pool:
         programs = self._stepper.programs
         for shape in self._planner.shapes(self.longest):
             for _ in range(RUNS_TO_CAPTURE if programs.on_gpu else 1):
-                self._launch(*shape, [], []).read()
+                self._launch(shape, [0] * COUNTS, self._stepper.frames.empty, np.zeros(0)).read()
 
-    def _compile(self, shapes: Sequence[tuple[int, int]]) -> None:
+    def _compile(self, shapes: Sequence[Shape]) -> None:
         programs, capacity = self._stepper.programs, self._capacity
         missing = (shape for shape in shapes if (capacity, *shape) not in programs.compiled)
         programs.compile(self._stepper.recipe(capacity, *shape) for shape in missing)
 
-    def _launch(self, rows: int, periods: int, columns: Any, clips: Sequence[np.ndarray]) -> Reply:
-        stepper = self._stepper
-        counts = np.array(columns, np.int32).reshape(-1, COUNTS)
-        request = stepper.frames.request(rows, periods * stepper.stream.period, counts, clips)
+    def _launch(self, shape: Shape, counts: Any, frames: np.ndarray, starts: np.ndarray) -> Reply:
+        stepper, (rows, periods) = self._stepper, shape
+        request = stepper.frames.request(
+            (rows, periods * stepper.stream.period), counts, frames, starts
+        )
         program = stepper.programs.compiled[self._capacity, rows, periods]
         self._state, reply = program(self._state, request)
         return reply

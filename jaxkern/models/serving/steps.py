@@ -5,7 +5,10 @@ Counts here are of periods, which for most models are frames.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
+
+import numpy as np
 
 # In elements of a model's frames or samples, whichever are more. A step of the most fills the
 # device, and bounds its memory. One of the least takes no longer than its launches.
@@ -16,11 +19,11 @@ SPLIT_GAIN = 1.25  # by which two steps must be cheaper than one
 
 
 class Step(NamedTuple):
-    """Its shape, and for each row that is no padding: the stream's index and its count."""
+    """Its shape, and for each row that is no padding the stream's index and its count."""
 
-    rows: int
-    frames: int
-    members: list[tuple[int, int]]
+    shape: tuple[int, int]
+    members: np.ndarray
+    counts: np.ndarray
 
 
 def round_up(count: int) -> int:
@@ -44,20 +47,15 @@ class StepPlanner:
         least = min(LEAST_ELEMENTS // elements, MOST_PADDING)
         return cls(capacity, *(1 << max(n, 1).bit_length() - 1 for n in (most, least)))
 
-    def plan(self, counts: Sequence[int], max_frames: int) -> Iterator[Step]:
+    def plan(self, counts: np.ndarray, max_frames: int) -> Iterator[Step]:
         """All go in one step, unless it would be too large, or mostly padding."""
-        longest = min(round_up(max_frames), self.most)
-        left = {index: count for index, count in enumerate(counts) if count}
-        while left:
-            waiting = sorted(left, key=left.__getitem__, reverse=True)
-            frames = [min(left[index], longest) for index in waiting]
-            taken = self._choose(frames)
-            members = list(zip(waiting[:taken], frames, strict=False))
-            yield Step(*self._shape(taken, frames[0]), members)
-            for index, count in members:
-                left[index] -= count
-                if not left[index]:
-                    del left[index]
+        longest, left = min(round_up(max_frames), self.most), counts.copy()
+        while waiting := np.count_nonzero(left):
+            members = np.argsort(-left, stable=True)[:waiting]
+            frames = np.minimum(left[members], longest)
+            taken = self._choose(listed := frames.tolist())
+            yield Step(self._shape(taken, listed[0]), members[:taken], frames[:taken])
+            left[members[:taken]] -= frames[:taken]
 
     def shapes(self, max_frames: int) -> list[tuple[int, int]]:
         """Those of all steps."""
@@ -71,17 +69,20 @@ class StepPlanner:
             rows, length = self._shape(stop - first, frames[first])
             return self.most / LAUNCHES_IN_MOST + rows * length
 
-        sizes = self._sizes(frames[0])
+        sizes = self._sizes(round_up(frames[0]))
         count = min(len(frames), sizes[-1])
+        if frames[count - 1] == frames[0] and count in sizes:
+            return count
         costs = {n: SPLIT_GAIN * (cost(0, n) + cost(n, count)) for n in sizes if n < count}
         costs[count] = cost(0, count)
         return min(costs, key=costs.__getitem__)
 
+    @cache  # noqa: B019
     def _sizes(self, frames: int) -> list[int]:
         """The rows that a step of so many frames may have."""
         sizes = [1]
         while sizes[-1] < self.capacity:
-            if (rows := self._rows(sizes[-1] + 1)) * round_up(frames) > self.most:
+            if (rows := self._rows(sizes[-1] + 1)) * frames > self.most:
                 break
             sizes.append(rows)
         return sizes

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxkern._core.arguments import as_count
 from jaxkern.models.serving.frames import why_not_finite
 from jaxkern.models.serving.results import Results
-from jaxkern.models.serving.stepper import Cursor, Pool, Stepper
+from jaxkern.models.serving.stepper import Pool, Stepper
 
 MAX_CAPACITY = 2**20
 
@@ -33,7 +33,7 @@ class Streams:
             raise ValueError(f"capacity must be at most {MAX_CAPACITY}, got {capacity}")
         self._stepper, self._pool = stepper, Pool(stepper, self.capacity)
         self._dtype = stepper.programs.model.dtype
-        self._open: dict[int, Cursor] = {}
+        self._open: dict[int, int] = {}  # each stream's row
         self._free = list(reversed(range(self.capacity)))
         self._lock = threading.Lock()
 
@@ -55,9 +55,8 @@ class Streams:
                     f"the pool is full: all {self.capacity} streams are open. Close one, or make "
                     "a pool of a larger capacity"
                 )
-            self._open[stream := next(_numbers)] = Cursor(
-                self._free.pop(), self._stepper.frames.empty
-            )
+            self._open[stream := next(_numbers)] = row = self._free.pop()
+            self._pool.restart(row)
         return stream
 
     def push(self, chunks: Mapping[int, ArrayLike]) -> dict[int, np.ndarray]:
@@ -80,22 +79,20 @@ class Streams:
             raise TypeError(f"chunks must map streams to frames, got {type(chunks).__name__}")
         streams = list(chunks)
         try:
-            arrays = self._stepper.frames.checked(
+            clips = self._stepper.frames.checked(
                 list(chunks.values()), lambda index: f"stream {streams[index]}'s chunk"
             )
         except (TypeError, ValueError) as error:
             raise _about(streams[error.index], error) from error.__cause__  # type: ignore[union-attr]
         with self._lock:
-            results = self._pool.advance(list(map(self._cursor, streams)), arrays)
+            results = self._pool.advance(self._rows(streams), clips)
         return lambda: self._samples(streams, results)
 
     def close(self, stream: int) -> np.ndarray:
         """Ends the stream, frees its place, and returns the samples that were still to come."""
         with self._lock:
-            cursor = self._cursor(stream)
-            results = self._pool.advance([cursor], [self._stepper.frames.empty], ends=True)
-            del self._open[stream]
-            self._free.append(cursor.row)
+            results = self._pool.advance(self._rows([stream]), self._stepper.frames.none, ends=True)
+            self._free.append(self._open.pop(stream))
         return self._samples([stream], results)[stream]
 
     def warm_up(self, max_frames: int) -> None:
@@ -116,11 +113,12 @@ class Streams:
         with self._lock:
             self._pool.capture()
 
-    def _cursor(self, stream: int) -> Cursor:
-        if cursor := self._open.get(stream):
-            return cursor
-        problem = "it has been closed, or did not come from this pool's `open`"
-        raise _about(stream, ValueError(f"stream {stream!r} is not open: {problem}"))
+    def _rows(self, streams: Sequence[int]) -> list[int]:
+        try:
+            return list(map(self._open.__getitem__, streams))
+        except KeyError as error:
+            (stream,), problem = error.args, "it has been closed, or is not from this pool's `open`"
+            raise _about(stream, ValueError(f"stream {stream!r} is not open: {problem}")) from None
 
     def _samples(self, streams: Sequence[int], results: Results) -> dict[int, np.ndarray]:
         """If the model overflows, the error has the other streams' samples as `samples`."""

@@ -14,12 +14,12 @@ from jaxkern._core.arguments import as_count, check_implementation
 from jaxkern._core.primitive import Implementation
 from jaxkern.models.function import from_function
 from jaxkern.models.model import Model
-from jaxkern.models.serving.frames import Frames, why_not_finite
+from jaxkern.models.serving.frames import Clips, Frames, why_not_finite
 from jaxkern.models.serving.overlapped import Overlapped
 from jaxkern.models.serving.pieces import MOST_CLIPS
 from jaxkern.models.serving.programs import Programs, host_dtype
 from jaxkern.models.serving.results import Results
-from jaxkern.models.serving.stepper import Cursor, Pool, Stepper
+from jaxkern.models.serving.stepper import Pool, Stepper
 from jaxkern.models.serving.streams import Streams
 
 
@@ -125,7 +125,7 @@ class Vocoder:
         Args:
             chunks: The clip's frames in order, as `[frames, ...]` of any sizes, empty too.
         """
-        stepper, cursor = self._get_stepper(), Cursor(0, self._frames.empty)
+        stepper = self._get_stepper()
 
         def with_samples(held: np.ndarray, name: str, results: Results) -> np.ndarray:
             (samples,) = results.wait()
@@ -137,11 +137,11 @@ class Vocoder:
             held = stepper.empty  # the first samples of a frame whose last are not ready
             for name, chunk in ((f"chunk {n}", chunk) for n, chunk in enumerate(chunks)):
                 frames = self._frames.checked([chunk], [name].__getitem__)
-                held = with_samples(held, name, pool.advance([cursor], frames))
+                held = with_samples(held, name, pool.advance([0], frames))
                 ready, held = np.split(held, [len(held) - len(held) % stepper.rate])
                 if len(ready):
                     yield ready
-            rest = pool.advance([cursor], [self._frames.empty], ends=True)
+            rest = pool.advance([0], self._frames.none, ends=True)
             if len(held := with_samples(held, "the last chunk", rest)):
                 yield held
 
@@ -168,19 +168,19 @@ class Vocoder:
             own.capture()
             own.allow_any_length()
 
-    def _as_streams(self, clips: Sequence[np.ndarray]) -> tuple[list[np.ndarray], list[int]]:
+    def _as_streams(self, clips: Clips) -> tuple[list[np.ndarray], list[int]]:
         """Clips of about one length share their steps."""
-        order = sorted(range(len(clips)), key=lambda index: len(clips[index]))
+        order, arrays = np.argsort(clips.lengths).tolist(), clips.split()
         waves: dict[int, np.ndarray] = {}
         overflowed = []
-        with self._pool() as pool:
-            for start in range(0, len(order), self._rows):
-                members = order[start : start + self._rows]
-                cursors = [Cursor(row, self._frames.empty) for row in range(len(members))]
-                results = pool.advance(cursors, [clips[index] for index in members], ends=True)
-                waves.update(zip(members, results.wait(), strict=True))
-                overflowed += [members[row] for row in results.overflowed]
-        return [waves[index] for index in range(len(clips))], sorted(overflowed)
+        for start in range(0, len(order), self._rows):
+            members = order[start : start + self._rows]
+            with self._pool() as pool:
+                own = Clips.of([arrays[index] for index in members])
+                results = pool.advance(range(len(members)), own, ends=True)
+            waves.update(zip(members, results.wait(), strict=True))
+            overflowed += [members[row] for row in results.overflowed]
+        return [waves[index] for index in range(len(order))], sorted(overflowed)
 
     def _get_stepper(self) -> Stepper:
         with self._making:
@@ -194,6 +194,8 @@ class Vocoder:
         stepper = self._get_stepper()
         with self._making:
             pool = self._spare_pools.pop() if self._spare_pools else Pool(stepper, self._rows)
+        for row in range(self._rows):
+            pool.restart(row)
         yield pool
         with self._making:
             self._spare_pools = [*self._spare_pools, pool][-MOST_CLIPS:]

@@ -55,6 +55,10 @@ EXPORTED int plan_layers(const Sizes* sizes, int count, int64_t* to) {
                       plan->shared_bytes()});
       continue;
     }
+    if (std::holds_alternative<FewRowsPlan>(either)) {  // which has no ring to overflow
+      to = write(to, {false, -1 - std::get<FewRowsPlan>(either).tile, 1, 1, 1, 1, 1, 1, 2, 0});
+      continue;
+    }
     const auto& plan = std::get<ShortPlan>(either);
     for (size_t member = 0; member < layers.size(); ++member) {
       const ShortLayout& layout = plan.layouts[member];

@@ -14,6 +14,7 @@ from jaxkern import conv1d, conv_transpose1d
 from jaxkern.ops.activations import ACTIVATIONS
 from support import (
     CONVOLUTION_SIZES,
+    FEW_ROW_SIZES,
     FLOATS,
     PLATFORM,
     SHORT_CLIP_SIZES,
@@ -103,7 +104,12 @@ def test_activations(rng, activation, dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", FLOATS)
-@layers(*(layer(*sizes, residual=True) for sizes in CONVOLUTION_SIZES + SHORT_CLIP_SIZES))
+@layers(
+    *(
+        layer(*sizes, residual=True)
+        for sizes in CONVOLUTION_SIZES + SHORT_CLIP_SIZES + FEW_ROW_SIZES
+    )
+)
 def test_every_tile(rng, layer, dtype):
     layer.check(rng, dtype)
 
@@ -116,7 +122,7 @@ def there_and_back(g, x, kernel, *_, activation):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", FLOATS)
-@layers(*(layer(*sizes) for sizes in CONVOLUTION_SIZES + SHORT_CLIP_SIZES))
+@layers(*(layer(*sizes) for sizes in CONVOLUTION_SIZES + SHORT_CLIP_SIZES + FEW_ROW_SIZES))
 def test_every_tile_activates(rng, layer, dtype):
     operands, g = layer.sample(rng, dtype)
     linear, activated = (there_and_back(g, *operands, activation=a) for a in (None, "relu"))

@@ -11,7 +11,7 @@ import pytest
 
 import native
 from jaxkern.ops.conv.kernels import residual_unit
-from support import CONVOLUTION_SIZES, SHORT_CLIP_SIZES
+from support import CONVOLUTION_SIZES, FEW_ROW_SIZES, SHORT_CLIP_SIZES
 
 SHARED_BYTES, MULTIPROCESSORS = 227 << 10, 132
 
@@ -35,7 +35,7 @@ class Layer(NamedTuple):
 
 
 class Tiling(NamedTuple):
-    """A tile has `steps` of each of `clips`, in its `rows`."""
+    """A tile has `steps` of each of `clips`, in its `rows`. Those for few rows count from -1."""
 
     is_short: bool
     tile: int
@@ -126,6 +126,12 @@ WANTED = {*product(["long"], FLAGS, range(10)), *product(["short", "gradient"], 
 
 def test_the_gpu_s_test_sizes_take_every_kind_of_plan():
     assert WANTED.difference(*map(features, CONVOLUTION_SIZES + SHORT_CLIP_SIZES)) == set()
+
+
+def test_a_product_of_few_rows_has_a_kernel_of_its_own():
+    assert [plan(Layer(*sizes))[1].tile for sizes in FEW_ROW_SIZES] == [-1, -1, -2]
+    for layer in Layer(256, 1, 512, 3072, 1), Layer(1, 1, 512, 512, 1, has_snake=True):
+        assert plan(layer)[1].tile >= 0
 
 
 def test_a_short_clip_s_sum_is_split_over_most_of_the_gpu():

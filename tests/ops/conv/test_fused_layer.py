@@ -16,6 +16,7 @@ from jaxkern._core import auto_mesh, partitioning
 from jaxkern.ops.activations import ACTIVATIONS
 from support import (
     CONVOLUTION_SIZES,
+    FEW_ROW_SIZES,
     FLOATS,
     FUSES,
     SHORT_CLIP_SIZES,
@@ -96,7 +97,7 @@ def test_the_slope_of_a_leaky_result(rng, slope):
 
 @pytest.mark.gpu
 @floats
-@pytest.mark.parametrize("sizes", CONVOLUTION_SIZES + SHORT_CLIP_SIZES, ids=str)
+@pytest.mark.parametrize("sizes", CONVOLUTION_SIZES + SHORT_CLIP_SIZES + FEW_ROW_SIZES, ids=str)
 def test_every_tile(rng, sizes, dtype):
     fused(*sizes, residuals=2, scale=0.5).check(rng, dtype)
 

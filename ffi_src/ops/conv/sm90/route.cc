@@ -65,6 +65,11 @@ std::vector<Launch> plan_launches(std::span<const ConvArgs> given, int multiproc
   std::vector<Launch> launches;
   double total = 0;
   for (const ConvArgs& args : layers) {
+    if (const auto few_rows = choose_few_rows_plan(args, multiprocessors)) {
+      launches.push_back({{args}, *few_rows});
+      total += kLaunchCycles / 2;
+      continue;
+    }
     const ForwardPlan plan = choose_forward_plan(args, multiprocessors);
     double time = estimate_start(args, plan) + estimate_time(args, plan, multiprocessors);
     launches.push_back({{args}, plan});

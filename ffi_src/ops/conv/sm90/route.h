@@ -1,10 +1,11 @@
-// Which kernel runs a call's layers: that for long clips, or that for short ones, which can take
-// them all in one launch.
+// Which kernel runs a call's layers: that for long clips, that for a product of a few rows, or
+// that for short clips, which can take them all in one launch.
 #pragma once
 
 #include <variant>
 #include <vector>
 
+#include "ops/conv/sm90/few_rows_plan.h"
 #include "ops/conv/sm90/forward_plan.h"
 #include "ops/conv/sm90/short_plan.h"
 
@@ -12,7 +13,7 @@ namespace jaxkern::sm90 {
 
 struct Launch {
   std::vector<ConvArgs> layers;  // one, unless the plan is for short clips
-  std::variant<ForwardPlan, ShortPlan> plan;
+  std::variant<ForwardPlan, FewRowsPlan, ShortPlan> plan;
 };
 
 std::vector<Launch> plan_launches(std::span<const ConvArgs>, int multiprocessors);

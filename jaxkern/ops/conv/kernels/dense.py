@@ -132,6 +132,8 @@ def arrange_operands(
         "residual": bool(operands.residuals),
         "save": layer.save,
     }
+    if operands.bias is not None:
+        attributes["bias_part"] = PartOf(first)
     if operands.bias is not None and layout.y_steps > 1 and outputs % BIAS_UNIT == 0:
         arranged.append(operands.bias)
         attributes["bias_period"] = outputs
