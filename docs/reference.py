@@ -8,16 +8,16 @@ from types import ModuleType
 from typing import Any
 
 import jaxkern
-from jaxkern import extend
+from jaxkern import extend, models
 from jaxkern.models import bigvgan
 
 INTRODUCTION = """\
 # Reference
 
 The names on this page are public, and so are the commands `jaxkern`, `jaxkern bench`,
-`jaxkern vocode`, and `python -m jaxkern.bench.NAME` for `markdown`, `serving`, `streaming` and
-`vocoder`. They keep working in later releases. Anything else, such as the modules under
-`jaxkern.ops`, may move.
+`jaxkern vocode`, and `python -m jaxkern.bench.NAME` for `markdown`, `pushes`, `serving`,
+`streaming` and `vocoder`. They keep working in later releases. Anything else, such as the modules
+under `jaxkern.ops`, may move.
 
 `jaxkern.__version__` is the release's number.
 [Your own kernels](extending.md) lists what is public in C++ and CMake.
@@ -57,10 +57,13 @@ def list_line(line: str) -> str:
 
 def entry(name: str, f: Any) -> Iterator[str]:
     yield f"### {name}"
-    yield f"```python\n{name}{signature(f)}\n```"
+    if f not in (models.Model, models.Streams):  # which only other calls make
+        yield f"```python\n{name}{signature(f)}\n```"
     yield from description(f)
     if inspect.isclass(f):
         for key, member in vars(f).items():
+            if not getattr(member, "__doc__", None) or isinstance(member, classmethod):
+                continue
             if isinstance(member, property):
                 yield from (f"### {name}.{key}", *description(member))
             elif callable(member) and (key == "__call__" or not key.startswith(("_", "tree_"))):
@@ -71,11 +74,14 @@ def section(module: ModuleType) -> Iterator[str]:
     yield f"## {module.__name__}"
     # Of two names that differ only in case, the function comes first, and so gets the plain anchor.
     for name in sorted(module.__all__, key=lambda name: (name.lower(), name.swapcase())):
-        yield from entry(name, getattr(module, name))
+        if module is bigvgan and name == "Vocoder":
+            yield "`bigvgan.Vocoder` is [`models.Vocoder`](#vocoder)."
+        else:
+            yield from entry(name, getattr(module, name))
 
 
 def render() -> str:
-    sections = [block for module in (jaxkern, bigvgan, extend) for block in section(module)]
+    sections = [block for module in (jaxkern, models, bigvgan, extend) for block in section(module)]
     return "\n\n".join([INTRODUCTION.strip(), *sections]) + "\n"
 
 

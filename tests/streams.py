@@ -202,7 +202,7 @@ def _all_kinds(params, x):
     x = jnp.pad(_attention(params, _filter(params, x)), ((0, 0), (5, 0), (0, 0)))
     snake = jaxkern.Snake(1 + abs(params[1]), anti_alias=True)
     return jaxkern.conv1d(
-        x, params[0] / 4, input_activation=snake, bias=params[0][1, 2], padding=(2, -5)
+        x, params[0] / 4, input_activation=snake, bias=params[0].ravel()[8:16], padding=(2, -5)
     )
 
 

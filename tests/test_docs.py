@@ -3,6 +3,8 @@
 import re
 import runpy
 
+import pytest
+
 import jaxkern
 from jaxkern.bench.markdown import render
 from support import ROOT
@@ -27,3 +29,10 @@ def test_the_reference_matches_the_docstrings():
     page = (ROOT / "docs/reference.md").read_text()
     assert page == runpy.run_path(ROOT / "docs/reference.py")["render"]()
     assert [name for name in jaxkern.__all__ if f"\n{name}(" not in page] == []
+
+
+def test_the_tutorial_runs():
+    pytest.importorskip("torch")
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL)
+    exec("\n".join(blocks), names := {})
+    assert names["samples"].shape == (640,)

@@ -12,12 +12,13 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+import safetensors.numpy
 import yaml
 
 from generators import SMALL, random_generator
 from jaxkern.__main__ import main
-from jaxkern.models import bigvgan
-from support import TF32, assert_close, normal, run_python
+from jaxkern.models import Vocoder, bigvgan, init, load
+from support import ROOT, TF32, assert_close, normal, run_python
 
 soundfile = pytest.importorskip("soundfile")  # which shares no code with what the command uses
 av = pytest.importorskip("av")
@@ -94,27 +95,58 @@ def test_audio_is_read_when_jax_has_only_a_gpu(rng, tmp_path):
     ],
 )
 def test_audio_is_mixed_down_and_resampled(name, subtype, rate, gains):
-    from jaxkern.vocode.inputs import read_mel
+    from jaxkern.vocode.inputs import Reader
 
     soundfile.write(name, np.outer(chirp(rate, 0.3), gains), rate, subtype)
     expected = mel_of(chirp(RATE, 0.3))
-    assert_close(np.exp(read_mel(Path(name), SMALL, None)), np.exp(expected), 2e-3)
+    mel, _ = Reader(generator(), vocoder(), None, any_scale=False).read(Path(name))
+    assert_close(np.exp(mel), np.exp(expected), 2e-3)
 
 
 @pytest.mark.parametrize(
-    ("size", "hop", "samples"),
+    ("size", "hop", "lengths"),
     [
-        *((64, hop, 4500 * hop + extra) for hop in (7, 64) for extra in (0, 1, -1)),
-        *((64, 4, samples) for samples in (256, 259, 260)),
-        (1024, 4, 600),
+        (64, 7, [31499, 31500, 31501]),
+        (64, 64, [287999, 288000, 288001]),
+        (64, 4, [256, 259, 260]),
+        (1024, 4, [600]),
     ],
 )
-def test_audio_of_any_length_gives_the_frames_of_the_whole(rng, size, hop, samples):
-    from jaxkern.vocode.inputs import read_mel
+def test_audio_of_any_length_gives_the_frames_of_the_whole(rng, size, hop, lengths):
+    config = {**SMALL, "n_fft": size, "hop_size": hop}
+    waves = [normal(rng, samples, scale=0.2) for samples in lengths]
+    mels = Vocoder(bigvgan.Generator(config, generator().params)).encode(waves)
+    assert_close(mels, [mel_of(wave, config) for wave in waves])
 
-    config, wave = {**SMALL, "n_fft": size, "hop_size": hop}, normal(rng, samples, scale=0.2)
-    soundfile.write("a.wav", wave, RATE, "FLOAT")
-    assert_close(read_mel(Path("a.wav"), config, None), mel_of(wave, config))
+
+def test_codes_from_a_file(capsys):
+    folder = ROOT / "tests/data/qwen3_tts_tiny"
+    expected = np.load(folder / "expected.npz")
+    codes = expected["codes"][0]
+    arrays = {"ours": codes, "theirs": codes.T[None], "high": codes + 32, "real": codes / 1}
+    for name, array in arrays.items():
+        np.save(f"{name}.npy", array)
+    soundfile.write("speech.wav", chirp(RATE), RATE)
+    assert main(["vocode", str(folder), *sorted(map(str, Path().glob("*.*"))), "-o", "out"]) == 1
+    high, real, speech = capsys.readouterr().err.splitlines()
+    assert "codes are from 0 to 31" in high and "integers" in real and "no encoder" in speech
+    for name in "ours", "theirs":
+        wave, rate = soundfile.read(f"out/{name}.wav")
+        assert rate == load(folder).sample_rate
+        np.testing.assert_allclose(wave, expected["wave"][0], atol=PCM_16 + TF32)
+
+
+def test_audio_goes_through_a_codec_and_keeps_its_length():
+    sizes = {"num_filters": 2, "hidden_size": 8, "upsample_groups": 8, "upsampling_ratios": [5]}
+    sizes |= {"num_quantizers": 2, "codebook_size": 4, "codebook_dim": 4, "intermediate_size": 8}
+    sizes |= {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
+    model = init(jax.random.key(0), {"model_type": "mimi", "sampling_rate": RATE, **sizes})
+    Path("mimi").mkdir()
+    Path("mimi/config.json").write_text(json.dumps(model.config))
+    safetensors.numpy.save_file(jax.device_get(model.params), "mimi/model.safetensors")
+    soundfile.write("a.wav", wave := chirp(RATE)[:233], RATE, "FLOAT")
+    assert main(["vocode", "mimi", "a.wav", "-o", "b.wav"]) == 0
+    assert_holds("b.wav", np.asarray(model(model.encode(wave[None])))[0, :233].clip(-1, 1))
 
 
 def test_several_inputs_go_to_a_folder(rng):

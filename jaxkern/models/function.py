@@ -64,7 +64,12 @@ class Function(Model):
 
     @property
     def dtype(self) -> np.dtype:
-        return self._frame.dtype
+        """The frames', or for codes that of its first weights."""
+        dtypes = (
+            getattr(each, "dtype", int) for each in jax.tree.leaves((self._frame, self.params))
+        )
+        floats = (dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.inexact))
+        return jnp.result_type(next(floats, jnp.float32))
 
     @property
     def sample_rate(self) -> int | None:

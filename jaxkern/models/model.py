@@ -46,10 +46,9 @@ class Model:
     def codebook_size(self) -> int | None:
         return None
 
+    # If a frame may leave out its later codes, which are then -1: the fewest that it may have.
     @property
     def least_codebooks(self) -> int | None:
-        """If a frame may leave out its later codes: the fewest that it may have. A code of -1 is
-        one that is left out."""
         return None
 
     def __call__(self, frames: ArrayLike, /, *, implementation: Implementation = None) -> Array:
@@ -60,6 +59,6 @@ class Model:
         """`[B, samples]` in [-1, 1] to frames. It is an error if the model has no encoder."""
         raise ValueError(f"this {type(self).__name__} has no encoder, so it takes only frames")
 
+    # For a clip of so many frames. Only a model with a `context` must know it.
     def wave_shape(self, frames: int) -> tuple[int, ...]:
-        """For a clip of so many frames. Only a model with a `context` must know."""
         raise NotImplementedError

@@ -201,6 +201,8 @@ def test_a_buffer_of_another_shape(call, reshape):
     free = FREE_ROWS.get(call.kernel, set()) if reshape == "more rows" else set()
     if (call.kernel, reshape) == ("stft_transpose", "longer"):
         free = {("results", -1)}  # `istft` takes any length
+    if "second.bias_part" in call.attributes and reshape == "longer":
+        free = {("operands", -6)}  # the buffer that the bias is a part of
     assert accepted(calls) <= free | ANY_SHAPE.get(call.kernel, set())
 
 
@@ -215,6 +217,7 @@ def test_an_attribute_that_is_missing_or_of_another_type(call):
             "scale",
             "groups",
             "bias_period",
+            "bias_part",
         }
         if "conv1d" in call.kernel or call.kernel == "residual_unit"
         else set()

@@ -168,7 +168,10 @@ def test_damaged_files_are_named(folder, name, damage):
             {"conv_post.bias": np.ones(1)},
             "has conv_post.bias, which its config has no place for",
         ),
-        ({"activation_post.upsample.filter": np.ones((1, 1, 12))}, "is not BigVGAN's filter"),
+        (
+            {"activation_post.upsample.filter": np.ones((1, 1, 12))},
+            "is not the filter that this model has built in",
+        ),
     ],
 )
 def test_weights_that_disagree_with_the_config(folder, state, changes, message):

@@ -182,7 +182,7 @@ def test_the_result(every_kernel, recording, model, implementation):
     f = partial(model, implementation=implementation, precision=None if is_kernel else "highest")
     compiled = jax.jit(f).lower(x, recording).compile()
     kernel = "snake_conv1d" if model is kokoro else "conv1d"
-    assert kernels_in(compiled) == ({kernel} if is_kernel else set())
+    assert kernels_in(compiled) - {"move_taps"} == ({kernel} if is_kernel else set())
     assert_close(compiled(x, recording), y, TF32 if is_kernel and PLATFORM == "cuda" else 2e-5)
 
 
@@ -192,8 +192,9 @@ def test_the_result(every_kernel, recording, model, implementation):
 def test_xla_makes_no_pass_between_the_kernels(every_kernel, recording, model):
     """With so many frames, every signal is larger than any weight."""
     x = jax.ShapeDtypeStruct((1, 8192, recording.pop("x").shape[1]), jnp.float32)
+    del recording["y"]
     compiled = jax.jit(partial(model, implementation="ffi")).lower(x, recording).compile()
-    assert count_calls(compiled) == {"conv1d": 23}
+    assert count_calls(compiled) == {"conv1d": 23, "move_taps": 1}
     # A CPU copies the wave, after the last kernel.
     assert not [line for line in passes_over_signals(compiled, x.size) if "ROOT" not in line]
 

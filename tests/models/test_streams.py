@@ -226,7 +226,8 @@ def test_streams_that_are_not_open_and_a_full_pool(rng):
 
 def test_arrays_of_any_library_and_pushes_that_overlap(rng):
     torch, pool, codes = pytest.importorskip("torch"), served().streams(1000), draw(rng, 8)
-    chunks = [torch.from_numpy(codes.T.copy()).T[:3], jnp.asarray(codes[3:5]), codes[5:].tolist()]
+    strided = torch.tensor(codes.T, device="cuda" if torch.cuda.is_available() else "cpu").T
+    chunks = [strided[:3], jnp.asarray(codes[3:5]), codes[5:].tolist()]
     a = pool.open()
     pending = [pool.submit({a: chunk}) for chunk in chunks]
     rest = pool.close(a)

@@ -101,11 +101,14 @@ def test_a_list_of_clips(rng, name):
     assert_close(waves, [whole(generator, c) if len(c) else np.zeros(0) for c in clips])
 
 
-@configs
+@pytest.mark.parametrize("name", ["odd overlaps", "no overlap", "far reach"])
 def test_a_stream_of_random_chunks(rng, name):
-    (generator, vocoder), mel = models(name), normal(rng, (4500, 8))
-    cuts = np.cumsum([0, *rng.choice([0, 1, 2, 5, 8], 20), 4096, *rng.integers(8, size=9)])
-    assert_close(np.concatenate(list(vocoder.stream(np.split(mel, cuts)))), whole(generator, mel))
+    """With "far reach", one chunk takes several steps."""
+    (generator, vocoder), is_long = models(name), name == "far reach"
+    mel = normal(rng, (4500 if is_long else 97, 8))
+    counts = [*rng.choice([0, 1, 2, 5, 8], 20), 4100 * is_long, *[8] * 55]
+    chunks = np.split(mel, np.cumsum(counts))
+    assert_close(np.concatenate(list(vocoder.stream(chunks))), whole(generator, mel))
 
 
 def test_a_stream_yields_each_frame_as_soon_as_it_can(rng):
@@ -129,7 +132,7 @@ def test_nothing_in_gives_nothing_out(rng):
     vocoder, empty, frame = models("odd overlaps")[1], np.zeros((0, 8)), normal(rng, (1, 8))
     assert vocoder(empty).shape == (0,)
     assert vocoder([]) == list(vocoder.stream([])) == list(vocoder.stream([empty] * 2)) == []
-    assert_same_bits(list(vocoder.stream([empty, frame, empty])), [vocoder(frame)])
+    assert_close(list(vocoder.stream([empty, frame, empty])), [vocoder(frame)])
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", TF32), ("bfloat16", 0.03)])

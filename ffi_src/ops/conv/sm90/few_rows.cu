@@ -7,6 +7,7 @@
 #include "jaxkern/cuda/launch.cuh"
 #include "jaxkern/divisor.h"
 #include "ops/conv/sm90/few_rows_plan.h"
+#include "sm90/mma.cuh"
 
 namespace jaxkern::sm90 {
 namespace {
@@ -16,22 +17,6 @@ constexpr int kInFlight = 2;  // chunks
 
 __device__ __forceinline__ void prefetch(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
-}
-
-// sums += a @ b, for [16, 16] by [16, 8].
-template <class T>
-__device__ __forceinline__ void mma(float (&sums)[4], const uint32_t (&a)[4], const uint32_t* b) {
-#define JAXKERN_MMA(type)                                                    \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
-  if constexpr (std::is_same_v<T, BFloat16>) {
-    JAXKERN_MMA("bf16");
-  } else {
-    JAXKERN_MMA("f16");
-  }
-#undef JAXKERN_MMA
 }
 
 // A lane's eight inputs, for its own pairs of columns and for its row of each eight. The order of
@@ -53,7 +38,7 @@ struct Chunk {
       }
 #pragma unroll
       for (int octet = 0; octet < kOctets; ++octet) {
-        mma<T>(sums[pair][octet], a, x[octet].element + 2 * half);
+        mma<T>(sums[pair][octet], a, {x[octet][2 * half], x[octet][2 * half + 1]});
       }
     }
   }
