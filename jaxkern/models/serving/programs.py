@@ -112,7 +112,7 @@ class Programs:
         def serve(pages: dict[int, Array], *arguments: Any) -> Any:
             return hoisted.run([place.read(pages) for place in places], *arguments)
 
-        here = jax.sharding.SingleDeviceSharding(self.device)
+        here = jax.sharding.make_single_device_sharding(self.device)
         host = here.with_memory_kind("pinned_host") if self.on_gpu else here
         program = jax.jit(serve, in_shardings=here, out_shardings=(here, host), donate_argnums=1)
         return program.lower(pages, *arguments), pages, shapes[0]
