@@ -32,7 +32,7 @@ def signature(f: Any) -> str:
     parameters = [p.replace(annotation=p.empty) for p in full.parameters.values()]
     text = str(full.replace(parameters=parameters, return_annotation=full.empty))
     text = re.sub(r"dtype\('?(\w+)'?\)|<class 'jax.numpy.(\w+)'>", r"jnp.\1\2", text)
-    return text.replace("self, ", "")
+    return re.sub(r"\bself(, )?", "", text)
 
 
 def description(f: Any) -> Iterator[str]:

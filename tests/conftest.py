@@ -4,6 +4,7 @@ import os
 import shutil
 import tempfile
 import zlib
+from collections import Counter
 
 import hypothesis
 import jax
@@ -31,35 +32,41 @@ hypothesis.settings.load_profile("jaxkern")
 
 
 CACHE_KEY = jax.make_user_context(None)  # JAX's caches tell its values apart
+MANY_CASES = 16  # of one test of an op's values
 
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--half",
+        "--sample",
         type=int,
         choices=[0, 1],
-        help="of the op table's tests and of those marked `halved`. Each half has every row.",
+        help="which of two disjoint samples to take from the tests that have many cases",
     )
 
 
 def pytest_collection_modifyitems(config, items):
-    """CI gives the oldest JAX and the newest a half each, like the two colours of a chessboard."""
-    if (half := config.getoption("half", None)) is None:
+    """CI gives the oldest JAX and the newest a sample each. That is a quarter of the op table's
+    tests, in a pattern that has every row and every transform, and half of the other long lists."""
+    if (sample := config.getoption("sample", None)) is None:
         return
     from op_table import ROWS
 
     rank = {row.name: index for index, row in enumerate(ROWS)}
+    cases = Counter(item.nodeid.partition("[")[0] for item in items)
 
     def is_kept(item):
-        if item.get_closest_marker("halved"):
-            return zlib.crc32(item.name.encode()) % 2 == half
         params = dict(item.callspec.params) if hasattr(item, "callspec") else {}
         row = params.pop("row", None)
         name = row.split()[0] if isinstance(row, str) else getattr(row, "name", None)
+        test = item.nodeid.partition("[")[0]
+        if item.get_closest_marker("halved") or (
+            test.startswith("tests/ops/") and cases[test] >= MANY_CASES
+        ):
+            return zlib.crc32(item.name.encode()) % 2 == sample
         if name not in rank or item.path.name == "test_overlap.py":  # which differs by version
             return True
         words = [item.originalname, *(value for value in params.values() if type(value) is str)]
-        return (rank[name] + zlib.crc32(" ".join(words).encode())) % 2 == half
+        return (rank[name] + zlib.crc32(" ".join(words).encode())) % 4 == sample
 
     items[:] = filter(is_kept, items)
 

@@ -87,9 +87,10 @@ class Case:
 
     @property
     def dtype(self) -> str:
-        """That of its first floats."""
-        floats = (each for each in self.inputs if each.high is None)
-        return np.dtype(next(floats, self.inputs[0]).dtype).name
+        """That of its first input or, if that holds codes, of its narrowest weights."""
+        first, *rest = (np.dtype(each.dtype) for each in self.inputs)
+        has_codes = self.inputs[0].high is not None and rest
+        return (min(rest, key=lambda dtype: dtype.itemsize) if has_codes else first).name
 
     def arguments(self) -> list[Input]:
         """The inputs, then their tangents or the result's cotangent."""

@@ -70,6 +70,8 @@ class Codec(Family):
             raise TypeError(f"wave must be floats, got {wave.dtype}; divide 16 bits by 32768")
         if wave.ndim != 2:
             raise ValueError(f"wave must be [B, samples], got shape {wave.shape}")
+        if wave.shape[1] == 0:
+            return jnp.zeros((len(wave), 0, *self.frame.shape), jnp.int32)
         return _encode(self._with_arrays(), wave.astype(arithmetic_dtype(self.dtype)))
 
     @property

@@ -75,6 +75,7 @@ def test_a_codec_encodes_and_decodes_as_transformers_does(rng, transformers, tmp
     codes = theirs.encode(reference.tensor(wave)[:, None]).audio_codes
     assert len(codes.unique()) > 4
     np.testing.assert_array_equal(model.encode(wave), codes.mT)
+    assert model.encode(wave[:, :0]).shape == (2, 0, codes.shape[1])
     assert model.sample_rate == theirs.config.sampling_rate
 
     vocoder = models.Vocoder(model)

@@ -227,7 +227,7 @@ def test_streams_that_are_not_open_and_a_full_pool(rng):
 def test_arrays_of_any_library_and_pushes_that_overlap(rng):
     torch, pool, codes = pytest.importorskip("torch"), served().streams(1000), draw(rng, 8)
     strided = torch.tensor(codes.T, device="cuda" if torch.cuda.is_available() else "cpu").T
-    chunks = [strided[:3], jnp.asarray(codes[3:5]), codes[5:].tolist()]
+    chunks = [strided[:3], jnp.asarray(codes[3:5]), [], codes[5:].tolist()]
     a = pool.open()
     pending = [pool.submit({a: chunk}) for chunk in chunks]
     rest = pool.close(a)
@@ -299,6 +299,7 @@ def count_cache_misses():
     print(*(events.count(f"/jax/compilation_cache/cache_{kind}") for kind in ("hits", "misses")))
 
 
+@pytest.mark.halved
 def test_a_second_process_starts_from_the_compilation_cache(tmp_path):
     settings = {
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path),

@@ -20,8 +20,9 @@ constexpr int kLongestChain = 8;
 // A window of this many units fills the GPU even if each thread has several chains. They share the
 // Snake's coefficients.
 constexpr int kManyUnits = 1 << 19;
-// In place, a step that is neither kept nor cleared needs no thread. So many share the clearing.
-constexpr int kClearingChains = 32;
+// In place, a step that is neither kept nor cleared needs no thread. At least so many threads share
+// the clearing of a column, and none has more than so many steps.
+constexpr int kLeastClearing = 32, kMostCleared = 128;
 
 struct Chains {
   Divisor<uint64_t> units, groups;  // of a step, and of a row's adjacent chains
@@ -110,14 +111,13 @@ __global__ void __launch_bounds__(kThreads)
   Unit* const window = first_unit(args.window, item.row, item);
   const Unit* const chunk = first_unit(args.chunk, item.row, item) - slot.kept * pitch;
   const auto load = [&](int step) { return (step < slot.kept ? state : chunk)[step * pitch]; };
-  const auto is_right_in_place = [&](int first, int end) {
-    return args.is_in_place && max(first, slot.kept) >= bounds.begin && bounds.end >= end;
-  };
 
   const int groups = chains.groups.value();
   const int advance = chains.saves ? lease.advance : 0, chained = advance ? slot.kept + advance : 0;
+  // In place, only the first chains have steps that come from the state or go to it.
+  const int count = args.is_in_place ? min(advance, slot.kept) : advance;
 #pragma unroll 1
-  for (int first = item.group * kChains; first < advance; first += groups * kChains) {
+  for (int first = item.group * kChains; first < count; first += groups * kChains) {
 #pragma unroll 1
     for (int64_t start = first; start < chained; start += int64_t{kLength} * advance) {
       const auto for_each_step = [&](auto f) {
@@ -137,22 +137,20 @@ __global__ void __launch_bounds__(kThreads)
         if (step >= advance) state[(step - advance) * pitch] = unit;
       });
     }
-    if (is_right_in_place(0, chained)) break;
   }
 
-  // The later steps do not reach the state.
+  // This thread's share of those steps, none of which goes to the state.
+  const auto fill = [&](int begin, int end) {
 #pragma unroll 1
-  for (int step = chained + item.group; step < slot.window(); step += groups) {
-    if (!bounds.has(step)) {
-      window[step * pitch] = Unit{};
-    } else if (step < slot.kept) {
-      window[step * pitch] = load(step);
-    } else if (!args.is_in_place) {
-      window[step * pitch] = mover.ready()(load(step));
-    } else if (is_right_in_place(step, slot.window())) {
-      break;
+    for (int step = begin + item.group; step < end; step += groups) {
+      const Unit unit = bounds.has(step) ? load(step) : Unit{};
+      window[step * pitch] = bounds.has(step) && step >= slot.kept ? mover.ready()(unit) : unit;
     }
-  }
+  };
+  fill(chained, args.is_in_place ? slot.kept : slot.window());
+  if (!args.is_in_place) return;
+  fill(slot.kept, min(bounds.begin, slot.window()));
+  fill(min(max(bounds.end, slot.kept), slot.window()), slot.window());
 }
 
 // Each kept step is a group.
@@ -173,8 +171,8 @@ void launch_chains(Executor stream, const JoinArgs& args) {
   const Slot& slot = args.slot;
   const bool saves = slot.window() <= kLongestChain * int64_t{slot.advance};
   const int spacing = saves ? slot.advance : slot.window();
-  const int count =
-      std::min(spacing, args.is_in_place ? std::max(slot.kept, kClearingChains) : spacing);
+  const int clearing = std::max(kLeastClearing, slot.window() / kMostCleared);
+  const int count = std::min(spacing, args.is_in_place ? std::max(slot.kept, clearing) : spacing);
   const int64_t units = args.width / Mover::kCount;
   const auto run = [&](auto kernel, int groups) {
     const Chains chains{Divisor<uint64_t>(units), Divisor<uint64_t>(groups), saves};

@@ -63,7 +63,7 @@ class Frames:
         checked once, and all their values in one pass.
         """
         arrays = [
-            clip if type(clip) is np.ndarray else _read(clip, name, index)
+            clip if type(clip) is np.ndarray else self._read(clip, name, index)
             for index, clip in enumerate(clips)
         ]
         kinds = [(array.dtype, array.ndim, array.shape[1:]) for array in arrays]
@@ -101,6 +101,14 @@ class Frames:
         frames = request[:, counts:].reshape(len(request), -1, *self.type.shape)
         return list(request[:, :counts].real.astype(jnp.int32).T), frames.astype(self.type.dtype)
 
+    def _read(self, clip: Any, name: Callable[[int], str], index: int) -> np.ndarray:
+        try:
+            array = _as_numpy(clip)
+        except (BufferError, RuntimeError, TypeError, ValueError) as error:
+            problem = TypeError(f"{name(index)} cannot be read as an array: {error}")
+            raise _at(index, problem) from error
+        return self.empty if array.shape == (0,) else array  # an empty list has no type
+
     def _check_kind(self, array: np.ndarray, name: str, index: int) -> None:
         if array.dtype.kind not in "iu" and not self._takes(array):
             numbers = "real numbers" if self._is_float else "integers"
@@ -116,7 +124,7 @@ class Frames:
         sizes = [f"{self._least} to {shape[0]}"] if self._least else map(str, shape)
         hint = "; pass a batch as a list" * (array.ndim == len(shape) + 2)
         hint = "; transpose it" if array.ndim == 2 and len(array) in widths else hint
-        wanted = ", ".join(["frames", *sizes])
+        wanted = ", ".join(["frames" if shape else "samples", *sizes])
         raise _at(index, ValueError(f"{name} must be [{wanted}], got shape {array.shape}{hint}"))
 
     def _takes(self, array: np.ndarray) -> bool:
@@ -147,15 +155,12 @@ class Frames:
         return np.pad(array, [(0, 0), (0, self.width - array.shape[1])], constant_values=-1)
 
 
-def _read(array: Any, name: Callable[[int], str], index: int) -> np.ndarray:
-    try:
-        if isinstance(array, np.ndarray | Array) or not hasattr(array, "__dlpack__"):
-            return np.asarray(array)
-        if "bfloat16" in str(getattr(array, "dtype", "")):  # which NumPy cannot import
-            return np.asarray(jax.dlpack.from_dlpack(array))
-        return np.from_dlpack(array, device="cpu")
-    except (BufferError, RuntimeError, TypeError, ValueError) as error:
-        raise _at(index, TypeError(f"{name(index)} cannot be read as an array: {error}")) from error
+def _as_numpy(array: Any) -> np.ndarray:
+    if isinstance(array, np.ndarray | Array) or not hasattr(array, "__dlpack__"):
+        return np.asarray(array)
+    if "bfloat16" in str(getattr(array, "dtype", "")):  # which NumPy cannot import
+        return np.asarray(jax.dlpack.from_dlpack(array))
+    return np.from_dlpack(array, device="cpu")
 
 
 def _comparable(array: np.ndarray) -> np.ndarray:

@@ -44,7 +44,8 @@ class Overlapped:
         self._compile([shape for shape, _ in batches])
 
         # A clip's last piece is its shortest, so this keeps each clip's pieces in order.
-        results = Results(len(clips.lengths), self._empty)
+        sizes = np.where(clips.lengths, clips.lengths * self._hop + self._tail, 0)
+        results = Results(sizes.tolist(), self._empty)
         for shape, members in sorted(batches, key=lambda batch: -batch.shape[1]):
             request = self._frames.request(shape, [lengths[members]], clips.frames, firsts[members])
             results.add(

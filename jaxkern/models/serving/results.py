@@ -1,6 +1,7 @@
 """Gathers each clip's samples from the launches that it took part in."""
 
 from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,16 +12,16 @@ IN_FLIGHT = 2  # launches: the device runs one while the host copies another
 
 
 class Results:
-    """For so many clips. Each one's launches must be added in order.
+    """For clips of so many samples each. A clip's launches must be added in order.
 
     Attributes:
         overflowed: The clips that have had a sample which is not finite.
     """
 
-    def __init__(self, clips: int, empty: np.ndarray) -> None:
-        self._clips, self._empty = clips, empty
+    def __init__(self, sizes: Sequence[int], empty: np.ndarray) -> None:
+        self._sizes = sizes
         self._running: deque[tuple[Any, ...]] = deque()
-        self._pieces: list[tuple[int, np.ndarray]] = []
+        self._waves, self._filled = [empty] * len(sizes), [0] * len(sizes)
         self.overflowed: list[int] = []
 
     def add(self, reply: Reply, clips: Any, starts: Any, stops: Any) -> None:
@@ -35,17 +36,19 @@ class Results:
         """Each is an array of its own, so that keeping one does not keep the device's buffer."""
         while self._running:
             self._collect(*self._running.popleft())
-        waves = dict(self._pieces)
-        if not len(waves) == len(self._pieces) == self._clips:
-            groups: list[list[np.ndarray]] = [[self._empty] for _ in range(self._clips)]
-            for clip, piece in self._pieces:
-                groups[clip].append(piece)
-            waves = dict(enumerate(map(np.concatenate, groups)))
-        return list(map(waves.__getitem__, range(self._clips)))
+        return self._waves
 
     def _collect(self, reply: Reply, clips: list[int], starts: list[int], stops: list[int]) -> None:
         rows, is_finite = reply.read()
-        pieces = [row[a:b].copy() for row, a, b in zip(rows, starts, stops, strict=False)]
-        self._pieces += zip(clips, pieces, strict=True)
-        suspects = np.flatnonzero(~is_finite[: len(clips)])
-        self.overflowed += [clips[row] for row in suspects if not np.isfinite(pieces[row]).all()]
+        for row, clip, start, stop in zip(rows, clips, starts, stops, strict=False):
+            piece, size, filled = row[start:stop], self._sizes[clip], self._filled[clip]
+            if len(piece) == size:
+                self._waves[clip] = piece.copy()
+                continue
+            if not filled:
+                self._waves[clip] = np.empty((size, *piece.shape[1:]), piece.dtype)
+            self._waves[clip][filled : filled + len(piece)] = piece
+            self._filled[clip] += len(piece)
+        for n in np.flatnonzero(~is_finite[: len(clips)]):
+            if not np.isfinite(rows[n, starts[n] : stops[n]]).all():
+                self.overflowed.append(clips[n])

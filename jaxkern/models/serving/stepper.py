@@ -97,17 +97,12 @@ class Pool:
         steps = list(self._planner.plan(counts, self.longest))
         self._compile([step.shape for step in steps])  # which can fail, so it comes first
 
-        results, starts, left = (
-            Results(len(rows), stepper.empty),
-            clips.starts,
-            clips.lengths.copy(),
-        )
+        given, ready = ((n * rate - delay).clip(0, totals) for n in (positions, positions + counts))
+        results = Results((ready - given).tolist(), stepper.empty)
+        starts, left = clips.starts, clips.lengths.copy()
         for shape, members, count in steps:
-            own, frames, real = (
-                indices[members],
-                count * period,
-                np.minimum(left[members], count * period),
-            )
+            own, frames = indices[members], count * period
+            real = np.minimum(left[members], frames)
             position = self._positions[own]
             columns = own + 1, position == 0, frames, real
             reply = self._launch(shape, columns, clips.frames, starts[members])

@@ -82,8 +82,9 @@ def conv_general_dilated(
             length = result.shape[numbers.out_spec[2 + index]]
             x = _resample(x, numbers.lhs_spec[2 + index], window, length)
     x = x.transpose(x_axes).astype(result.dtype)
-    kernel = kernel.transpose(kernel_axes).astype(result.dtype)
-    kernel = jnp.moveaxis(kernel.squeeze(range(1, kernel.ndim - 2)), 0, -1)
+    # In one transpose, which for Flax's layout is none. Offloaded to the host, two abort XLA.
+    kernel = kernel.transpose([*kernel_axes[1:], kernel_axes[0]]).astype(result.dtype)
+    kernel = kernel.squeeze(range(kernel.ndim - 3))
     y = convolve(
         Operands(x, kernel), windows[time], result.shape[y_axes[-2]],
         groups=int(feature_group_count), precision=precision, implementation=implementation,
