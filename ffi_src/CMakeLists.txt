@@ -30,24 +30,27 @@ function(find_sources variable)
   set(${variable} ${sources} ${shared} PARENT_SCOPE)
 endfunction()
 
-find_sources(cpu_sources cpu*.cc)
-find_sources(cuda_sources *.cu cuda*.cc)
-jaxkern_add_library(jaxkern CPU ${cpu_sources} CUDA ${cuda_sources})
-
-if(JAXKERN_SANITIZE)
-  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
-  target_compile_options(jaxkern_cpu PRIVATE ${sanitizers} -O1 -g1)
-  target_link_options(jaxkern_cpu PRIVATE ${sanitizers})
-endif()
-
-if(TARGET jaxkern_cuda AND JAXKERN_CUDA_ARCHITECTURES MATCHES "(^|;)90a")
-  # These kernels use instructions that no other chip has, earlier or later.
+# These kernels use instructions that no other chip has, earlier or later. They take the longest to
+# compile, and Ninja starts targets in the order that they are added.
+if(JAXKERN_NVCC AND JAXKERN_CUDA_ARCHITECTURES MATCHES "(^|;)90a")
   jaxkern_find_in_python(cutlass_include cutlass_library/source/include)
   file(GLOB sources CONFIGURE_DEPENDS ops/*/sm90/*.cu ops/*/sm90/*.cc)
   add_library(sm90 OBJECT ${sources})
   jaxkern_use_headers(sm90 jaxkern cuda)
   target_include_directories(sm90 SYSTEM PRIVATE "${cutlass_include}")
   set_target_properties(sm90 PROPERTIES CUDA_ARCHITECTURES 90a-real)
+endif()
+
+find_sources(cpu_sources cpu*.cc)
+find_sources(cuda_sources *.cu cuda*.cc)
+jaxkern_add_library(jaxkern CPU ${cpu_sources} CUDA ${cuda_sources})
+if(TARGET sm90)
   target_link_libraries(jaxkern_cuda PRIVATE sm90)
   target_compile_definitions(jaxkern_cuda PRIVATE JAXKERN_SM90)
+endif()
+
+if(JAXKERN_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+  target_compile_options(jaxkern_cpu PRIVATE ${sanitizers} -O1 -g1)
+  target_link_options(jaxkern_cpu PRIVATE ${sanitizers})
 endif()
