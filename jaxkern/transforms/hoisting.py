@@ -133,12 +133,11 @@ def _lowered(node: Node, device: Any) -> Callable[..., Sequence[Array]] | None:
         members = members_of(avals, **params)
         snake = members[0][1].snake
         is_large = snake and snake.anti_alias and node.output.aval.size > MAX_SHARED_IN_GRAPH
-        if is_large or not (
-            hardware.is_hopper and primitive.joins(hardware, members, not implementation)
-        ):
+        may_share = hardware.is_hopper and not is_large
+        if not (may_share and primitive.joins(hardware, members, implementation is None)):
             return partial(primitive.formula, implementation=implementation, **params)
-    elif implementation != "ffi" and (
-        implementation or not layer_p.pays(hardware, *avals, **params)
+    elif implementation == "xla" or (
+        implementation is None and not layer_p.pays(hardware, *avals, **params)
     ):
         return partial(layer_p.formula, **params)
     return partial(primitive.call, hardware, **params)
