@@ -23,7 +23,7 @@ SIDE_BY_SIDE = {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
 
 @cache
 def gpu_options(has_branches: bool = False) -> dict[str, Any]:
-    """A slice fusion lets a kernel read its weights where they lie in a bundle, and not a copy.
+    """A slice fusion lets a kernel read its weights where they lie in a page, and not a copy.
     Before CUDA 12.9 it cannot join a graph, and the copy costs less than the launches."""
     version = ctypes.c_int()
     ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))

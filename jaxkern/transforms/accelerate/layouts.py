@@ -1,6 +1,6 @@
 """Puts all the layers' weights in the kernels' layouts, in a few launches.
 
-Weights from torch have their taps last. XLA would take a launch to transpose each layer's, and
+Checkpoints store weights with their taps last. XLA would take a launch to transpose each, and
 another for any copy that its kernel wants.
 """
 
