@@ -136,17 +136,25 @@ def test_codes_from_a_file(capsys):
         np.testing.assert_allclose(wave, expected["wave"][0], atol=PCM_16 + TF32)
 
 
-def test_audio_goes_through_a_codec_and_keeps_its_length():
-    sizes = {"num_filters": 2, "hidden_size": 8, "upsample_groups": 8, "upsampling_ratios": [5]}
-    sizes |= {"num_quantizers": 2, "codebook_size": 4, "codebook_dim": 4, "intermediate_size": 8}
-    sizes |= {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
-    model = init(jax.random.key(0), {"model_type": "mimi", "sampling_rate": RATE, **sizes})
-    Path("mimi").mkdir()
-    Path("mimi/config.json").write_text(json.dumps(model.config))
-    safetensors.numpy.save_file(jax.device_get(model.params), "mimi/model.safetensors")
+MIMI = {"model_type": "mimi", "num_filters": 2, "hidden_size": 8, "upsample_groups": 8}
+MIMI |= {"upsampling_ratios": [5], "num_quantizers": 2, "intermediate_size": 8}
+MIMI |= {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
+DAC = {"model_type": "dac", "encoder_hidden_size": 2, "decoder_hidden_size": 4}
+DAC |= {"downsampling_ratios": [6], "n_codebooks": 2}
+
+
+@pytest.mark.parametrize("config", [MIMI, DAC], ids=["mimi", "dac"])
+def test_audio_goes_through_a_codec_and_keeps_its_length(config):
+    sizes = {"sampling_rate": RATE, "codebook_size": 4, "codebook_dim": 4}
+    model = init(jax.random.key(0), config | sizes)
+    Path("codec").mkdir()
+    Path("codec/config.json").write_text(json.dumps(model.config))
+    safetensors.numpy.save_file(jax.device_get(model.params), "codec/model.safetensors")
     soundfile.write("a.wav", wave := chirp(RATE)[:233], RATE, "FLOAT")
-    assert main(["vocode", "mimi", "a.wav", "-o", "b.wav"]) == 0
-    assert_holds("b.wav", np.asarray(model(model.encode(wave[None])))[0, :233].clip(-1, 1))
+    assert main(["vocode", "codec", "a.wav", "-o", "b.wav"]) == 0
+    expected = np.asarray(model(model.encode(wave[None])))[0, :233].clip(-1, 1)
+    assert len(expected) == 233
+    assert_holds("b.wav", expected)
 
 
 def test_several_inputs_go_to_a_folder(rng):

@@ -1,5 +1,6 @@
 """The Descript Audio Codec, as transformers stores it."""
 
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -60,7 +61,8 @@ class Dac(Codec):
 
     @staticmethod
     def encoder(m: Module, c: Any, wave: Array) -> Array:
-        layers = m / "encoder"
+        layers, hop = m / "encoder", math.prod(c.downsampling_ratios)
+        wave = jnp.pad(wave, [(0, 0), (0, -wave.shape[1] % hop)])  # as its publishers do first
         x = (layers / "conv1").conv(wave[..., None], c.encoder_hidden_size, 7)
         for index, stride in enumerate(c.downsampling_ratios):
             block = layers / "block" / index

@@ -71,9 +71,13 @@ def dac(transformers, rng):
 @pytest.mark.parametrize("make", [mimi, dac])
 def test_a_codec_encodes_and_decodes_as_transformers_does(rng, transformers, tmp_path, make):
     theirs, decode = make(transformers, rng)
-    model, wave = reloaded(theirs, tmp_path), normal(rng, (2, 203))
-    codes = theirs.encode(reference.tensor(wave)[:, None]).audio_codes
-    assert len(codes.unique()) > 4
+    model, wave = reloaded(theirs, tmp_path), normal(rng, (2, 199))
+    filled = wave
+    if make is dac:  # which leaves it to its feature extractor to fill up the last frame
+        extract = transformers.DacFeatureExtractor(hop_length=theirs.config.hop_length)
+        filled = np.stack(extract(list(wave), sampling_rate=16000).input_values).reshape(2, -1)
+    codes = theirs.encode(reference.tensor(filled)[:, None]).audio_codes
+    assert len(codes.unique()) > 4 and decode(codes).shape[1] >= wave.shape[1]
     np.testing.assert_array_equal(model.encode(wave), codes.mT)
     assert model.encode(wave[:, :0]).shape == (2, 0, codes.shape[1])
     assert model.sample_rate == theirs.config.sampling_rate
