@@ -119,6 +119,14 @@ class KernelPrimitive(Primitive):
         """What runs where the kernel does not pay. It must be as exact."""
         return self.formula
 
+    def substitute(
+        self, hardware: Hardware, /, *avals: ShapedArray, implementation: Any, **params: Any
+    ) -> Formula | None:
+        """A function of the operands that should run though the hardware has the kernel, if any."""
+        if implementation is None and not self.pays(hardware, *avals, **params):
+            return partial(self.rival(hardware, *avals, **params), **params)
+        return None
+
     def call(self, hardware: Hardware, /, *operands: Array, **params: Any) -> Sequence[Array]:
         """The kernel on one device's arrays, with any rearranging that it needs."""
         raise NotImplementedError
@@ -147,24 +155,22 @@ class KernelPrimitive(Primitive):
         **params: Any,
     ) -> Any:
         """Any step may raise `Uncovered`, as long as it has emitted nothing."""
-        formula, avals = self.formula, cast(Sequence[ShapedArray], ctx.avals_in)
+        avals = cast(Sequence[ShapedArray], ctx.avals_in)
         try:
             if self.has_kernel and implementation != "xla":
                 hardware = self._find_hardware(platform, ctx, warn=implementation is None)
-                if implementation is None and not self.pays(hardware, *avals, **params):
-                    formula = self.rival(hardware, *avals, **params)
+                all_params = {**params, "implementation": implementation}
+                if substitute := self.substitute(hardware, *avals, **all_params):
                     routes.note_formula("XLA is as fast at these sizes, on this device")
-                elif is_partitioned(ctx):
-                    return self.lower_sharded(
-                        hardware, ctx, operands, implementation=implementation, **params
-                    )
-                else:
-                    return self.lower_local(hardware, ctx, operands, **params)
+                    return lower_function(ctx, substitute, operands)
+                if is_partitioned(ctx):
+                    return self.lower_sharded(hardware, ctx, operands, **all_params)
+                return self.lower_local(hardware, ctx, operands, **params)
         except Uncovered as why:
             if implementation == "ffi":
                 raise self._no_kernel(str(why)) from None
             routes.note_formula(f"there is no kernel {why}")
-        return lower_function(ctx, partial(formula, **params), operands)
+        return lower_function(ctx, partial(self.formula, **params), operands)
 
     def transpose_formula(
         self,

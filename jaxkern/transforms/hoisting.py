@@ -13,7 +13,8 @@ import numpy as np
 from jax import Array
 
 from jaxkern._core.custom_call import Uncovered, call_p
-from jaxkern.ops.conv.joint import JointPrimitive, members_of
+from jaxkern._core.primitive import Formula
+from jaxkern.ops.conv.joint import JointPrimitive
 from jaxkern.ops.conv.primitive import layer_p
 from jaxkern.transforms.graph import CALLS, Graph, Node, Value, run_nodes
 
@@ -118,8 +119,8 @@ def _expanded(device: Any, jaxpr: Any, *operands: Array) -> list[Array]:
     return [arrays.get(value, value.known) for value in graph.outputs]
 
 
-def _lowered(node: Node, device: Any) -> Callable[..., Sequence[Array]] | None:
-    """As `KernelPrimitive.lower` decides. A layer that must raise an error is left to do so."""
+def _lowered(node: Node, device: Any) -> Formula | None:
+    """What a convolution lowers to on the device. One that must raise an error is left to do so."""
     primitive, params = node.eqn.primitive, dict(node.params)
     if not (primitive is layer_p or isinstance(primitive, JointPrimitive)):
         return None
@@ -129,15 +130,14 @@ def _lowered(node: Node, device: Any) -> Callable[..., Sequence[Array]] | None:
         hardware = primitive.hardware("cuda" if gpus else device.platform, gpus, warn=False)
     except Uncovered:
         return None
-    if isinstance(primitive, JointPrimitive):
-        members = members_of(avals, **params)
-        snake = members[0][1].snake
-        is_large = snake and snake.anti_alias and node.output.aval.size > MAX_SHARED_IN_GRAPH
-        may_share = hardware.is_hopper and not is_large
-        if not (may_share and primitive.joins(hardware, members, implementation is None)):
-            return partial(primitive.formula, implementation=implementation, **params)
-    elif implementation == "xla" or (
-        implementation is None and not layer_p.pays(hardware, *avals, **params)
-    ):
-        return partial(layer_p.formula, **params)
-    return partial(primitive.call, hardware, **params)
+    if isinstance(primitive, JointPrimitive) and _is_faster_apart(node):
+        return partial(primitive.formula, **node.params)
+    if implementation == "xla":
+        return partial(primitive.formula, **params)
+    substitute = primitive.substitute(hardware, *avals, **node.params)
+    return substitute or partial(primitive.call, hardware, **params)
+
+
+def _is_faster_apart(joint: Node) -> bool:
+    snake = joint.params["layers"][0].snake
+    return bool(snake and snake.anti_alias and joint.output.aval.size > MAX_SHARED_IN_GRAPH)

@@ -17,7 +17,7 @@ from jaxkern._core.custom_call import Uncovered
 from jaxkern._core.derivatives import jvp_through
 from jaxkern._core.members import run_together
 from jaxkern._core.platforms import Hardware
-from jaxkern._core.primitive import CUDA_ALONE, Context, Implementation, lower_function
+from jaxkern._core.primitive import CUDA_ALONE, Context, Formula, Implementation, lower_function
 from jaxkern.ops.conv.fusion import call_layer
 from jaxkern.ops.conv.kernels import anti_alias, dense, residual_unit
 from jaxkern.ops.conv.layer import Layer, Operands
@@ -59,16 +59,25 @@ class JointPrimitive(ClipPrimitive):
         positions: Any = Operands.positions(params["tree"])
         return Weights([index for each in positions for index in each.weights])
 
+    def substitute(
+        self, hardware: Hardware, /, *avals: ShapedArray, implementation: Any, **params: Any
+    ) -> Formula | None:
+        members = members_of(avals, **params)
+        if hardware.is_hopper and self.joins(hardware, members, implementation is None):
+            return None
+        return partial(self._apart, implementation=implementation, **params)
+
     def lower(self, platform: str, ctx: Context, operands: Sequence[Any], /, **params: Any) -> Any:
-        members = members_of(ctx.avals_in, params["layers"], params["tree"])
+        """Layers that run apart each choose their own route, and raise their own errors."""
+        avals: Any = ctx.avals_in
         try:
             hardware = self._find_hardware(platform, ctx, warn=False)
+            apart = self.substitute(hardware, *avals, **params)
         except Uncovered:
-            hardware = None
-        may_choose = params["implementation"] is None
-        if hardware and hardware.is_hopper and self.joins(hardware, members, may_choose):
-            return super().lower(platform, ctx, operands, **params)
-        return lower_function(ctx, partial(self._apart, **params), operands)
+            apart = partial(self._apart, **params)
+        if apart:
+            return lower_function(ctx, apart, operands)
+        return super().lower(platform, ctx, operands, **params)
 
     def _apart(
         self, *flat: Array, implementation: Implementation = None, **params: Any
