@@ -197,6 +197,26 @@ def run_function(f, *arguments, prelude="", **environment):
     return run_python("-c", f"import runpy, jax\n{prelude}\n{call}", **environment)
 
 
+@contextmanager
+def printing_cache_counts():
+    """Prints the hits and the misses of JAX's compilation cache."""
+    events = []
+    jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
+    yield
+    print(*(events.count(f"/jax/compilation_cache/cache_{kind}") for kind in ("hits", "misses")))
+
+
+def cache_counts_of_two_processes(f, folder):
+    """What `f` prints under `printing_cache_counts`, in two processes that share a cache."""
+    settings = {
+        "JAX_COMPILATION_CACHE_DIR": str(folder),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    runs = [run_function(f, **settings) for _ in range(2)]
+    assert not any(run.returncode for run in runs), [run.stderr for run in runs]
+    return [tuple(map(int, run.stdout.split())) for run in runs]
+
+
 def assert_reuses_donated(f, arguments, donated):
     """With that argument donated, `f` returns its buffer, and copies and allocates nothing."""
     expected = np.array(f(*arguments))

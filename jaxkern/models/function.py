@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxkern import accelerate
-from jaxkern._core.arguments import as_array, as_count
+from jaxkern._core.arguments import as_array, as_count, check_implementation
 from jaxkern._core.primitive import Implementation
 from jaxkern.models.model import Model
 
@@ -81,5 +81,6 @@ class Function(Model):
 
     def __call__(self, frames: ArrayLike, /, *, implementation: Implementation = None) -> Array:
         """With "xla" it runs `f` as it is."""
+        check_implementation(implementation)
         f = self.f if implementation == "xla" else accelerate(self.f)
         return f(self.params, as_array("frames", frames).astype(self._frame.dtype))

@@ -17,7 +17,16 @@ from joint_layers import JOINT_ROWS
 from op_table import BATCH, BIAS, ROWS, Operand, convolution, depthwise, taking
 from streams import STREAM_ROWS
 from subject import batch_mesh, every_pass, mesh_devices, shard, stored_arrays, value_and_gradients
-from support import PLATFORM, ROOT, TINY, assert_close, needs_cuda_build, normal, run_function
+from support import (
+    PLATFORM,
+    ROOT,
+    TINY,
+    assert_close,
+    cache_counts_of_two_processes,
+    needs_cuda_build,
+    normal,
+    printing_cache_counts,
+)
 
 rows = pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
 STORED = ROOT / "tests/data/exports"
@@ -187,22 +196,14 @@ def test_every_target_is_in_a_stored_export(platform):
     } == set()
 
 
-def count_cache_hits():
-    events = []
-    jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
-    for row in ROWS:
-        f = every_pass(row, row.implementation_on(PLATFORM))
-        jax.block_until_ready(jax.jit(f)(*stored_arrays(row)))
-    print(*(events.count(f"/jax/compilation_cache/cache_{kind}") for kind in ("hits", "misses")))
+def run_every_row():
+    with printing_cache_counts():
+        for row in ROWS:
+            f = every_pass(row, row.implementation_on(PLATFORM))
+            jax.block_until_ready(jax.jit(f)(*stored_arrays(row)))
 
 
 @pytest.mark.halved
 def test_a_second_process_hits_the_persistent_cache(tmp_path):
-    settings = {
-        "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-    }
-    first, second = (run_function(count_cache_hits, **settings) for _ in range(2))
-    assert second.returncode == 0, second.stderr
-    hits, misses = map(int, second.stdout.split())
-    assert misses == 0 and hits == sum(map(int, first.stdout.split())) >= len(ROWS)
+    first, (hits, misses) = cache_counts_of_two_processes(run_every_row, tmp_path)
+    assert misses == 0 and hits == sum(first) >= len(ROWS)

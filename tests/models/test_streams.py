@@ -24,10 +24,11 @@ from support import (
     TF32,
     assert_close,
     assert_same_bits,
+    cache_counts_of_two_processes,
     compilations,
     count_calls,
     normal,
-    run_function,
+    printing_cache_counts,
 )
 
 CODES, BOOKS = 11, 2
@@ -142,7 +143,7 @@ def test_a_push_is_one_launch_whose_size_follows_its_streams(rng, monkeypatch):
     a, *_, b, c = (pool.open() for _ in range(900))
     samples = pool.push({a: draw(rng, 7), b: draw(rng, 0), c: draw(rng, 3)})
     assert shapes == [(4, 32)] and pool.push({}) == {}
-    delay = served()._stepper.stream.delay
+    delay = served()._get_streamed().stepper.stream.delay
     assert {stream: len(each) for stream, each in samples.items()} == {
         a: 28 - delay,
         b: 0,
@@ -238,6 +239,11 @@ def test_arrays_of_any_library_and_pushes_that_overlap(rng):
     assert models.Vocoder(halving)(torch.ones(3, 1, dtype=torch.bfloat16)).tolist() == [0.5] * 3
 
 
+def test_an_own_model_refuses_an_unknown_implementation(rng):
+    with pytest.raises(ValueError, match="implementation"):
+        own_model()(draw(rng, 3)[None], implementation="cuda")
+
+
 def test_threads_share_a_pool(rng):
     pool, clips = served().streams(1000), draw(rng, 32 * 8).reshape(32, 8, BOOKS)
 
@@ -292,22 +298,14 @@ def test_a_step_is_one_cuda_graph(monkeypatch, tmp_path):
     assert [kind for kind in kinds if not re.search("Copy|Async", kind)] == ["kCommandBuffer"]
 
 
-def count_cache_misses():
-    events = []
-    jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
-    served().streams(2).warm_up(1)
-    print(*(events.count(f"/jax/compilation_cache/cache_{kind}") for kind in ("hits", "misses")))
+def warm_a_pool_up():
+    with printing_cache_counts():
+        served().streams(2).warm_up(1)
 
 
 @pytest.mark.halved
 def test_a_second_process_starts_from_the_compilation_cache(tmp_path):
-    settings = {
-        "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-    }
-    _, second = (run_function(count_cache_misses, **settings) for _ in range(2))
-    assert second.returncode == 0, second.stderr
-    hits, misses = map(int, second.stdout.split())
+    _, (hits, misses) = cache_counts_of_two_processes(warm_a_pool_up, tmp_path)
     assert hits >= 3 and misses == 0
 
 

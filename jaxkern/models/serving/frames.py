@@ -35,12 +35,13 @@ class Frames:
 
     Attributes:
         dtype: Of the frames on the host, and of a request.
+        model_dtype: Of the model's arithmetic.
         noun: What error messages call them.
     """
 
     def __init__(self, model: Model, noun: str | None = None) -> None:
         self.type, self._least = model.frame, model.least_codebooks
-        self._model_dtype, self._size = model.dtype, model.codebook_size
+        self.model_dtype, self._size = model.dtype, model.codebook_size
         self._is_float = jnp.issubdtype(self.type.dtype, jnp.inexact)
         self.dtype = jnp.promote_types(
             self.type.dtype, jnp.float32 if self._is_float else jnp.int32
@@ -50,7 +51,7 @@ class Frames:
         self.empty = np.zeros((0, *self.type.shape), self.dtype)
         self.none = Clips.of([self.empty])  # one clip of no frames
         if self._is_float:
-            self._limits: Any = -(most := float(jnp.finfo(self._model_dtype).max)), most
+            self._limits: Any = -(most := float(jnp.finfo(self.model_dtype).max)), most
         elif self._size or self.type.dtype == bool:
             self._limits = 0, (self._size or 2) - 1
         else:
@@ -141,7 +142,7 @@ class Frames:
         values = _comparable(array).astype(np.float64).reshape(len(array), -1)
         frame, column = np.argwhere(~((least <= values) & (values <= most)))[0]
         if self._is_float:
-            problem = f"is not finite in {self._model_dtype}"
+            problem = f"is not finite in {self.model_dtype}"
         else:
             code = array[frame].flat[column]
             problem = f"has the code {code}, but codes are from {least} to {most}"

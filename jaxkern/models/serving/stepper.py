@@ -40,6 +40,7 @@ class Stepper:
         programs.seconds += time.perf_counter() - start
         self.empty = np.zeros((0, *stream.result.shape), host_dtype(stream.result.dtype))
         self.rate = int(stream.period * stream.rate)  # samples in a period
+        self.drain_frames = -(-stream.delay // self.rate) * stream.period  # that outlast the delay
         self._elements = max(self.rate * stream.result.size, stream.period * frames.width)
 
     def recipe(self, capacity: int, rows: int, periods: int) -> Recipe:

@@ -32,7 +32,6 @@ class Streams:
         if capacity > MAX_CAPACITY:
             raise ValueError(f"capacity must be at most {MAX_CAPACITY}, got {capacity}")
         self._stepper, self._pool = stepper, Pool(stepper, self.capacity)
-        self._dtype = stepper.programs.model.dtype
         self._open: dict[int, int] = {}  # each stream's row
         self._free = list(reversed(range(self.capacity)))
         self._lock = threading.Lock()
@@ -125,7 +124,8 @@ class Streams:
         samples = dict(zip(streams, results.wait(), strict=True))
         if not (lost := [streams[index] for index in results.overflowed]):
             return samples
-        error = _about(lost[0], ValueError(why_not_finite(f"stream {lost[0]}", self._dtype)))
+        problem = why_not_finite(f"stream {lost[0]}", self._stepper.frames.model_dtype)
+        error = _about(lost[0], ValueError(problem))
         error.samples = {stream: wave for stream, wave in samples.items() if stream not in lost}
         raise error
 

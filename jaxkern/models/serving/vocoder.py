@@ -3,7 +3,6 @@
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any, overload
 
 import jax
@@ -14,12 +13,11 @@ from jaxkern._core.arguments import as_count, check_implementation
 from jaxkern._core.primitive import Implementation
 from jaxkern.models.function import from_function
 from jaxkern.models.model import Model
-from jaxkern.models.serving.frames import Clips, Frames, why_not_finite
+from jaxkern.models.serving.frames import Frames, why_not_finite
 from jaxkern.models.serving.overlapped import Overlapped
-from jaxkern.models.serving.pieces import MOST_CLIPS
 from jaxkern.models.serving.programs import Programs, host_dtype
-from jaxkern.models.serving.results import Results
-from jaxkern.models.serving.stepper import Pool, Stepper
+from jaxkern.models.serving.stepper import Stepper
+from jaxkern.models.serving.streamed import Streamed
 from jaxkern.models.serving.streams import Streams
 
 
@@ -43,26 +41,20 @@ class Vocoder:
                 + type(generator).__name__
             )
         check_implementation(implementation)
-        self._set_up(Programs(generator), Frames(generator), implementation)
-
-    def _set_up(self, programs: Programs, frames: Frames, implementation: Implementation) -> None:
-        self._programs, self._frames, self._implementation = programs, frames, implementation
-        self._dtype, context = programs.model.dtype, programs.model.context
-        self._overlapped = None
-        if context is not None:
-            self._overlapped = Overlapped(programs, frames, implementation, context)
-        # A model with a context needs neither of these for a whole clip, so they are made late.
-        self._stepper: Stepper | None = None
-        self._encoder: Vocoder | None = None
-        self._making = threading.Lock()
-        self._spare_pools: list[Pool] = []
-        self._streams: weakref.WeakSet[Streams] = weakref.WeakSet()
-        # A stream runs alone. Other models' lists run as several.
-        self._rows = 1 if self._overlapped else MOST_CLIPS
+        self._programs, self._frames = Programs(generator), Frames(generator)
+        self._implementation, self._overlapped = implementation, None
+        if (context := generator.context) is not None:
+            self._overlapped = Overlapped(self._programs, self._frames, implementation, context)
+        # Each of these traces a network, and many users need neither. So they are made late.
+        self._streamed: Streamed | None = None
+        self._encoder: Streamed | None = None
+        self._pools: weakref.WeakSet[Streams] = weakref.WeakSet()
+        self._lock = threading.Lock()
 
     @property
     def compile_seconds(self) -> float:
-        return self._programs.seconds + (self._encoder.compile_seconds if self._encoder else 0)
+        encoder = self._encoder.stepper.programs.seconds if self._encoder else 0
+        return self._programs.seconds + encoder
 
     @overload
     def __call__(self, mel: ArrayLike) -> np.ndarray: ...
@@ -79,41 +71,24 @@ class Vocoder:
             NumPy samples, as float32 unless the model is float64. Several channels are a second
             axis.
         """
-        is_list, noun = isinstance(mel, list | tuple), self._frames.noun
-
-        def name(index: int) -> str:
-            return f"{noun}[{index}]" if is_list else noun
-
-        clips = self._frames.checked(mel if is_list else [mel], name)
-        waves, overflowed = (self._overlapped.run if self._overlapped else self._as_streams)(clips)
-        if overflowed:
-            raise ValueError(why_not_finite(name(overflowed[0]), self._dtype))
-        return waves if is_list else waves[0]
+        return _run(self._overlapped or self._get_streamed(), self._frames, mel)
 
     def encode(self, wave: Any) -> Any:
         """`[samples]` in [-1, 1] to frames, or a list of those to a list. A long wave is streamed.
 
         It is an error if the model has no encoder.
         """
-        with self._making:
-            if not self._encoder:
-                model = self._programs.model
-                sample = jax.ShapeDtypeStruct((), host_dtype(self._dtype))
-                jax.eval_shape(type(model).encode, model, sample.update(shape=(1, 2**16)))
-                model = from_function(type(model).encode, model, sample)
-                encoder = object.__new__(Vocoder)
-                encoder._set_up(Programs(model, self._programs.device), Frames(model, "wave"), None)
-                self._encoder = encoder
+        encoder = self._get_encoder()
         for each in wave if isinstance(wave, list | tuple) else [wave]:
             if "int" in str(getattr(each, "dtype", "")):
                 raise TypeError(f"wave must be floats, got {each.dtype}; divide 16 bits by 32768")
-        return self._encoder(wave)
+        return _run(encoder, encoder.stepper.frames, wave)
 
     def streams(self, capacity: int) -> Streams:
         """A pool for up to so many streams at once. It takes the memory for all of them now."""
-        streams = Streams(self._get_stepper(), capacity)
-        with self._making:
-            self._streams.add(streams)
+        streams = Streams(self._get_streamed().stepper, capacity)
+        with self._lock:
+            self._pools.add(streams)
         return streams
 
     def stream(self, chunks: Iterable[ArrayLike]) -> Iterator[np.ndarray]:
@@ -125,25 +100,7 @@ class Vocoder:
         Args:
             chunks: The clip's frames in order, as `[frames, ...]` of any sizes, empty too.
         """
-        stepper = self._get_stepper()
-
-        def with_samples(held: np.ndarray, name: str, results: Results) -> np.ndarray:
-            (samples,) = results.wait()
-            if results.overflowed:
-                raise ValueError(why_not_finite(name, self._dtype))
-            return np.concatenate([held, samples])
-
-        with self._pool() as pool:
-            held = stepper.empty  # the first samples of a frame whose last are not ready
-            for name, chunk in ((f"chunk {n}", chunk) for n, chunk in enumerate(chunks)):
-                frames = self._frames.checked([chunk], [name].__getitem__)
-                held = with_samples(held, name, pool.advance([0], frames))
-                ready, held = np.split(held, [len(held) - len(held) % stepper.rate])
-                if len(ready):
-                    yield ready
-            rest = pool.advance([0], self._frames.none, ends=True)
-            if len(held := with_samples(held, "the last chunk", rest)):
-                yield held
+        return self._get_streamed().stream(chunks)
 
     def warm_up(self, max_frames: int) -> None:
         """Compiles every program that clips, lists or chunks of up to that length need. That
@@ -152,12 +109,11 @@ class Vocoder:
         On a GPU it leaves each captured as a CUDA graph. Call it after the process has compiled
         its other programs, since XLA drops all graphs whenever it compiles one.
         """
-        max_frames, stepper = as_count("max_frames", max_frames), self._get_stepper()
-        with self._making:
-            pools = list(self._streams)
-        with self._pool() as own:
-            drain = -(-stepper.stream.delay // stepper.rate) * stepper.stream.period
-            own.compile_all(max_frames + drain)
+        max_frames, streamed = as_count("max_frames", max_frames), self._get_streamed()
+        with self._lock:
+            pools = list(self._pools)
+        with streamed.borrow_pool() as own:
+            own.compile_all(max_frames + streamed.stepper.drain_frames)
             for streams in pools:
                 streams._compile_all(max_frames)
             if self._overlapped:
@@ -168,34 +124,38 @@ class Vocoder:
             own.capture()
             own.allow_any_length()
 
-    def _as_streams(self, clips: Clips) -> tuple[list[np.ndarray], list[int]]:
-        """Clips of about one length share their steps."""
-        order, arrays = np.argsort(clips.lengths).tolist(), clips.split()
-        waves: dict[int, np.ndarray] = {}
-        overflowed = []
-        for start in range(0, len(order), self._rows):
-            members = order[start : start + self._rows]
-            with self._pool() as pool:
-                own = Clips.of([arrays[index] for index in members])
-                results = pool.advance(range(len(members)), own, ends=True)
-            waves.update(zip(members, results.wait(), strict=True))
-            overflowed += [members[row] for row in results.overflowed]
-        return [waves[index] for index in range(len(order))], sorted(overflowed)
+    def _get_streamed(self) -> Streamed:
+        with self._lock:
+            if not self._streamed:
+                stepper = Stepper(self._programs, self._frames, self._implementation)
+                self._streamed = Streamed(stepper)
+            return self._streamed
 
-    def _get_stepper(self) -> Stepper:
-        with self._making:
-            if not self._stepper:
-                self._stepper = Stepper(self._programs, self._frames, self._implementation)
-            return self._stepper
+    def _get_encoder(self) -> Streamed:
+        with self._lock:
+            if not self._encoder:
+                model = _encoder_of(self._programs.model)
+                programs = Programs(model, self._programs.device)
+                self._encoder = Streamed(Stepper(programs, Frames(model, "wave"), None))
+            return self._encoder
 
-    @contextmanager
-    def _pool(self) -> Iterator[Pool]:
-        """One that no other call is using. An error may cost its state, so it is then dropped."""
-        stepper = self._get_stepper()
-        with self._making:
-            pool = self._spare_pools.pop() if self._spare_pools else Pool(stepper, self._rows)
-        for row in range(self._rows):
-            pool.restart(row)
-        yield pool
-        with self._making:
-            self._spare_pools = [*self._spare_pools, pool][-MOST_CLIPS:]
+
+def _encoder_of(model: Model) -> Model:
+    """A model whose frames are single samples."""
+    sample = jax.ShapeDtypeStruct((), host_dtype(model.dtype))
+    # A model with no encoder says so here, in its own words.
+    jax.eval_shape(type(model).encode, model, sample.update(shape=(1, 2**16)))
+    return from_function(type(model).encode, model, sample)
+
+
+def _run(runner: Overlapped | Streamed, frames: Frames, clips: Any) -> Any:
+    """One clip to its result, or a list of clips to a list."""
+    is_list = isinstance(clips, list | tuple)
+
+    def name(index: int) -> str:
+        return f"{frames.noun}[{index}]" if is_list else frames.noun
+
+    results, overflowed = runner.run(frames.checked(clips if is_list else [clips], name))
+    if overflowed:
+        raise ValueError(why_not_finite(name(overflowed[0]), frames.model_dtype))
+    return results if is_list else results[0]
