@@ -1,5 +1,6 @@
 """The suite runs on JAX's default device, with four CPU devices beside it for the mesh tests."""
 
+import gc
 import os
 import shutil
 import tempfile
@@ -80,6 +81,12 @@ def pytest_configure(config):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     # An entry that another worker is still writing is compiled again.
     config.addinivalue_line("filterwarnings", "ignore:Error reading persistent compilation cache")
+
+
+def pytest_collection_finish():
+    """By default, a tenth of the suite's time goes to searching imports and caches for cycles."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):
