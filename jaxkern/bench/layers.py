@@ -1,6 +1,6 @@
 """Layers of real models, run with `implementation=None` to check the rule by which it chooses.
 
-The rule is fitted to the even rows and to random shapes. The odd rows, marked "held back", test it.
+The rule is fitted to the even rows and to random shapes. The odd rows, marked "unfitted", test it.
 """
 
 from dataclasses import replace
@@ -70,6 +70,6 @@ LAYERS = {
 
 def table() -> list[Case]:
     return [
-        replace(case, label=f"{'held back: ' * (row % 2)}{name}, {case.label}", implementation=None)
+        replace(case, label=f"{'unfitted: ' * (row % 2)}{name}, {case.label}", implementation=None)
         for row, (name, case) in enumerate(LAYERS.items())
     ]
