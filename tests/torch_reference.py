@@ -144,8 +144,12 @@ def conv1d(
         return torch.conv1d(padded, weight, bias, stride, 0, dilation, groups).mT
 
     def segments_alone(clip, ids):
-        starts = (np.flatnonzero(ids[1:] != ids[:-1]) + 1).tolist()
-        return torch.cat([convolve(part[None])[0] for part in clip.tensor_split(starts)])
+        """Those of one length are a batch, since each call in float64 loops over the groups."""
+        starts = np.flatnonzero(np.r_[True, ids[1:] != ids[:-1]])
+        lengths = np.diff(starts, append=len(ids))
+        batches = [starts[lengths == n, None] + np.arange(n) for n in np.unique(lengths)]
+        results = torch.cat([convolve(clip[steps]).flatten(0, 1) for steps in batches])
+        return results[np.concatenate(batches, None).argsort()]
 
     z = convolve(x) if segment_ids is None else torch.stack([*map(segments_alone, x, segment_ids)])
     return scale * sum(
