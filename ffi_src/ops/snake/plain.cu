@@ -27,8 +27,9 @@ struct Columns {
   Divisor<uint32_t> slices, chunks;
 };
 
-// kRows is the number of rows in a vector: kWidth, or 1.
-template <Pass kPass, class T, int kWidth, int kRows>
+// kRows is the number of rows in a vector: kWidth, or 1. An addend has a kernel of its own, because
+// its registers would slow the cotangents that have none.
+template <Pass kPass, class T, int kWidth, int kRows, bool kHasAddend>
 __global__ void __launch_bounds__(kThreads)
     snake_kernel(const __grid_constant__ SnakeArgs args, const __grid_constant__ Columns shape) {
   using Elements = Vector<T, kWidth>;
@@ -49,7 +50,6 @@ __global__ void __launch_bounds__(kThreads)
 
   const bool has_derivative = kPass == Pass::kCotangent || args.derivative;
   const T* const derivatives = static_cast<const T*>(has_derivative ? args.derivative : args.x);
-  const bool has_addend = kPass == Pass::kCotangent && args.addend;
   int64_t at = ((entry * shape.steps + first) * shape.columns + column) * kWidth;
 #pragma unroll 1
   for (int step = 0; step < left; step += kBatch * blockDim.y, at += kBatch * stride) {
@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(kThreads)
       const int64_t from = at + (step + i * int(blockDim.y) < left ? i * stride : 0);
       x[i] = Elements::load(static_cast<const T*>(args.x) + from);
       if (kPass != Pass::kForward) derivative[i] = Elements::load(derivatives + from);
-      if (has_addend) addend[i] = Elements::load(static_cast<const T*>(args.addend) + from);
+      if (kHasAddend) addend[i] = Elements::load(static_cast<const T*>(args.addend) + from);
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(kThreads)
       for (int j = 0; j < kWidth; ++j) {
         const float y =
             activations[j % kRows](float(x[i][j]), has_derivative ? float(derivative[i][j]) : 0);
-        x[i][j] = T(kPass == Pass::kCotangent ? y + float(addend[i][j]) : y);
+        x[i][j] = T(kHasAddend ? y + float(addend[i][j]) : y);
       }
       if (args.out) x[i].store(static_cast<T*>(args.out) + at + i * stride);
     }
@@ -92,8 +92,9 @@ void launch_columns(cudaStream_t stream, const SnakeArgs& args) {
   const int z = std::min(kThreads / (x * y), 64);  // blockDim.z's limit
   const int64_t chunks = std::max<int64_t>(ceil_div(steps, y * kStepsPerThread<kPass, T>), 1);
   args.require_slots(chunks);
-  launch(snake_kernel<kPass, T, kWidth, kRows>,
-         {ceil_div(args.rows.outer, z) * chunks * slices, dim3(x, y, z)}, stream, args,
+  const auto kernel = args.addend ? snake_kernel<kPass, T, kWidth, kRows, kPass == Pass::kCotangent>
+                                  : snake_kernel<kPass, T, kWidth, kRows, false>;
+  launch(kernel, {ceil_div(args.rows.outer, z) * chunks * slices, dim3(x, y, z)}, stream, args,
          Columns{steps, columns, Divisor<uint32_t>(slices), Divisor<uint32_t>(chunks)});
   finish_parameter_cotangents(stream, args, chunks);
 }
@@ -108,9 +109,8 @@ void snake(Executor stream, const SnakeArgs& args) {
       const int64_t run = along_time ? args.rows.length : args.rows.inner;
       constexpr int kSteps = Vector<T>::kSize;
       const int width = along_time ? kSteps : 4;
-      if (widest_unit(args.x, args.derivative, args.out, run * sizeof(T)) < width * sizeof(T)) {
-        return launch_columns<kPass, T, 1, 1>(stream, args);
-      }
+      const int unit = widest_unit(args.x, args.derivative, args.addend, args.out, run * sizeof(T));
+      if (unit < width * sizeof(T)) return launch_columns<kPass, T, 1, 1>(stream, args);
       (along_time ? launch_columns<kPass, T, kSteps, 1> : launch_columns<kPass, T, 4, 4>)(stream,
                                                                                           args);
     });

@@ -4,16 +4,22 @@ namespace jaxkern {
 namespace {
 
 constexpr int kRowsPerBlock = 4;
+constexpr int kBatch = 8;  // loads that are in flight together. A long row waits for little else.
 
 // A warp adds up one row's partial sums.
 __global__ void finish_kernel(const __grid_constant__ SnakeArgs args, unsigned chunks) {
   const int64_t row = int64_t{blockIdx.x} * kRowsPerBlock + threadIdx.y;
   if (row >= args.rows.outer * args.rows.inner) return;
   ParameterSums<float> sums{};
-#pragma unroll 8
-  for (unsigned slot = threadIdx.x; slot < chunks; slot += kWarp) {
-    sums.alpha += args.partial_sums[row * args.slots + slot].alpha;
-    sums.beta += args.partial_sums[row * args.slots + slot].beta;
+  for (unsigned first = threadIdx.x; first < chunks; first += kBatch * kWarp) {
+    const ParameterSums<float>* const slots = args.partial_sums + row * args.slots + first;
+    ParameterSums<float> parts[kBatch] = {};
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (first + i * kWarp < chunks) parts[i] = slots[i * kWarp];
+    }
+#pragma unroll
+    for (const auto [alpha, beta] : parts) sums.alpha += alpha, sums.beta += beta;
   }
   for (int distance = kWarp / 2; distance > 0; distance /= 2) {
     sums.alpha += __shfl_xor_sync(kWholeWarp, sums.alpha, distance);

@@ -190,6 +190,7 @@ def test_slopes_and_residuals_stay_inside_the_backward_kernels(rng, channels, st
     ("snake", "sizes", "dtype"),
     [
         (jaxkern.snake, (150, 72), "float16"),
+        (jaxkern.snake, (150, 27), "float32"),
         (jaxkern.anti_alias_snake, (150, 72), "float16"),
         (jaxkern.anti_alias_snake, (301, 24), "float32"),
         (jaxkern.anti_alias_snake, (50, 136), "float32"),

@@ -25,7 +25,7 @@ inline bool fits_bands(const SnakeFilters& filters) {
 inline bool supports(const SnakeArgs& args, const SnakeFilters& filters) {
   const auto [outer, length, inner] = args.rows;
   return args.dtype != DType::kFloat32 && fits_bands(filters) && inner >= 48 &&
-         widest_unit(args.x, args.derivative, args.out, 2 * inner) == 16 &&
+         widest_unit(args.x, args.derivative, args.addend, args.out, 2 * inner) == 16 &&
          (args.pass == Pass::kForward || args.derivative) && outer > 0 && length >= 112 &&
          std::max({outer, length, inner}) < 1 << 29;
 }
