@@ -74,7 +74,8 @@ def gpu_table() -> Iterator[Case]:
     for dtype in (jnp.bfloat16, jnp.float32):
         yield generator(2048, dtype)
         yield discriminator((8, 65536), dtype)
-    yield generator(32, jnp.bfloat16, "forward + gradient", batch=16)
+    # In bfloat16 so many slopes flip that the formula's own gradient is no reference.
+    yield generator(32, jnp.float32, "forward + gradient", batch=16)
 
 
 def cpu_table() -> Iterator[Case]:
