@@ -141,20 +141,38 @@ MIMI |= {"upsampling_ratios": [5], "num_quantizers": 2, "intermediate_size": 8}
 MIMI |= {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
 DAC = {"model_type": "dac", "encoder_hidden_size": 2, "decoder_hidden_size": 4}
 DAC |= {"downsampling_ratios": [6], "n_codebooks": 2}
+ODD_DAC = DAC | {"downsampling_ratios": [2, 5]}  # whose frames of 10 samples decode 2 short
 
 
-@pytest.mark.parametrize("config", [MIMI, DAC], ids=["mimi", "dac"])
-def test_audio_goes_through_a_codec_and_keeps_its_length(config):
+def saved_codec(config):
     sizes = {"sampling_rate": RATE, "codebook_size": 4, "codebook_dim": 4}
     model = init(jax.random.key(0), config | sizes)
     Path("codec").mkdir()
     Path("codec/config.json").write_text(json.dumps(model.config))
     safetensors.numpy.save_file(jax.device_get(model.params), "codec/model.safetensors")
-    soundfile.write("a.wav", wave := chirp(RATE)[:233], RATE, "FLOAT")
+    return model
+
+
+@pytest.mark.parametrize(
+    ("config", "length", "silence"),
+    [(MIMI, 233, 0), (DAC, 233, 0), (DAC, 234, 0), (ODD_DAC, 228, 0), (ODD_DAC, 229, 10)],
+    ids=["mimi", "dac", "whole frames", "odd stride", "odd stride and a frame more"],
+)
+def test_audio_goes_through_a_codec_and_keeps_its_length(config, length, silence):
+    model = saved_codec(config)
+    soundfile.write("a.wav", wave := chirp(RATE)[:length], RATE, "FLOAT")
     assert main(["vocode", "codec", "a.wav", "-o", "b.wav"]) == 0
-    expected = np.asarray(model(model.encode(wave[None])))[0, :233].clip(-1, 1)
-    assert len(expected) == 233
+    codes = model.encode(np.pad(wave, (0, silence))[None])
+    expected = np.asarray(model(codes))[0, :length].clip(-1, 1)
+    assert len(expected) == length
     assert_holds("b.wav", expected)
+
+
+def test_a_codec_makes_no_frame_of_an_empty_file(capsys):
+    saved_codec(ODD_DAC)
+    soundfile.write("a.wav", np.empty(0), RATE)
+    assert main(["vocode", "codec", "a.wav", "-o", "b.wav"]) == 1
+    assert "too few for one frame" in capsys.readouterr().err
 
 
 def test_several_inputs_go_to_a_folder(rng):
