@@ -1,10 +1,8 @@
 """Finds the input files, and reads each as frames."""
 
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxkern.models import Model, Vocoder
@@ -46,7 +44,6 @@ class Reader:
         self._rate: Any = model.sample_rate
         self._has_codes = model.codebook_size is not None
         self._checks_scale = not (any_scale or self._has_codes)
-        self._shortfall = _shortfall(model) if self._has_codes else 0
         (most,) = model.frame.shape
         self._widths = range(model.least_codebooks or most, most + 1)
 
@@ -59,12 +56,11 @@ class Reader:
         wave = decode(path, self._rate)
         if not np.isfinite(wave).all():
             raise ValueError("it has samples that are not finite")
-        frames = self._vocoder.encode(np.pad(wave, (0, self._shortfall)))
-        if not (len(wave) and len(frames)):
-            raise ValueError(
-                f"it has {len(wave)} samples at the model's rate, too few for one frame"
-            )
-        return frames, len(wave) if self._has_codes else None
+        if (length := len(wave)) and self._has_codes:
+            wave = np.pad(wave, (0, self._vocoder._shortfall()))  # so that all of it comes back
+        if not len(frames := self._vocoder.encode(wave)):
+            raise ValueError(f"it has {length} samples at the model's rate, too few for one frame")
+        return frames, length if self._has_codes else None
 
     def _read_frames(self, path: Path) -> np.ndarray:
         with path.open("rb") as file:
@@ -90,17 +86,6 @@ class Reader:
         if len(fitting) > 1:
             raise ValueError(f"either axis of {array.shape} could be the {noun}; pass --mel-axis")
         return fitting[0]
-
-
-def _shortfall(model: Model) -> int:
-    """The samples that a codec leaves off its last frame, as a DAC with an odd stride does. So
-    much silence after a wave makes sure that all of the wave comes back."""
-
-    def samples(frames: int) -> int:
-        codes = model.frame.update(shape=(1, frames, *model.frame.shape))
-        return jax.eval_shape(partial(model, implementation="xla"), codes).shape[1]
-
-    return max(samples(8) - 2 * samples(4), 0)
 
 
 def _check_scale(least: float, most: float) -> None:

@@ -124,6 +124,12 @@ class Vocoder:
             own.capture()
             own.allow_any_length()
 
+    def _shortfall(self) -> int:
+        """The samples that it leaves off a clip's last frame, as a DAC with an odd stride does."""
+        stepper = self._get_streamed().stepper
+        stream, periods = stepper.stream, 4  # a single one may give no samples at all
+        return max(periods * stepper.rate - stream.length(periods * stream.period), 0)
+
     def _get_streamed(self) -> Streamed:
         with self._lock:
             if not self._streamed:
